@@ -1,0 +1,5 @@
+"""`python -m helpers` is `seetell`."""
+
+from helpers.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,50 @@
+"""The `seetell` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import shlex
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+COMMANDS = {
+    "lab": "open the lessons in JupyterLab",
+    "check": "check that this machine can run the course",
+    "fetch": "download data sets and pretrained weights",
+    "train": "train a ZFNet on a folder of classes",
+    "probe": "scan a folder of photos for top activations or feature evolution",
+    "ablate": "train the twelve variants of the paper's Table 2",
+    "transfer": "fit a classifier on frozen features and score it",
+    "bench": "time the package beside its peers",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser("seetell", description="See and Tell: how convnets see.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if arguments[:1] == [name]:  # the others' imports would only slow this one down
+            module = import_module(f"helpers.cli.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    options.command = shlex.join(["seetell", *map(_without_folders, arguments)])
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"seetell: {message}", file=sys.stderr)
+            return options.run(options) or 0
+    except (OSError, ValueError, FloatingPointError, ModuleNotFoundError) as error:
+        print(f"seetell: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nseetell: stopped. Run the same command to go on.", file=sys.stderr)
+        return 130
+
+
+def _without_folders(argument: str) -> str:
+    """Records get shared, and an absolute path would give away its owner's name."""
+    flag, equals, value = argument.partition("=") if argument[:2] == "--" else ("", "", argument)
+    return flag + equals + Path(value).name if Path(value).is_absolute() else argument

@@ -1,0 +1,1 @@
+"""ZFNet and its variants, pretrained nets, training and transfer."""

@@ -1,0 +1,168 @@
+"""The training loop. `runs.py` adds snapshots, resuming and the log."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from helpers.convnet.augment import augment
+from helpers.convnet.recipe import COURSE_RECIPE, Recipe
+from helpers.convnet.scoring import predict, score
+from helpers.convnet.zfnet import COURSE, Architecture, ZFNet, initialise
+from helpers.core.device import Precision, computing_in, pick_device
+from helpers.datasets.decoding import decode
+from helpers.datasets.folders import PhotoSet
+from helpers.datasets.preprocessing import Fit, Preprocessing
+
+
+def filter_rms(weight: Tensor) -> Tensor:
+    """The root mean square of each filter: F×C×k×k -> F."""
+    return torch.linalg.vector_norm(weight.detach(), dim=(1, 2, 3)) / weight[0].numel() ** 0.5
+
+
+@torch.no_grad()
+def renormalise(model: nn.Module, max_rms: float = 0.1) -> None:
+    """Scale each convolution filter whose RMS is above the limit back to it (§3)."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.weight.mul_((max_rms / filter_rms(layer.weight)).clamp(max=1).view(-1, 1, 1, 1))
+
+
+def centre(weight: Tensor) -> None:
+    """Make each unit's weights (or their gradients) sum to zero, in place.
+
+    What comes out of a ReLU is all positive, so its mean swamps the gradient. A unit whose
+    weights sum to zero ignores that mean, and learns the pattern on top of it much sooner.
+    """
+    weight.sub_(weight.mean(tuple(range(1, weight.dim())), keepdim=True))
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the block's random numbers, and leave the caller's as they were."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield
+
+
+class Trainer:
+    """A new ZFNet, its optimiser and its photos. Call `run_epoch` until `finished`."""
+
+    def __init__(
+        self,
+        photos: PhotoSet,
+        architecture: Architecture = COURSE,
+        recipe: Recipe = COURSE_RECIPE,
+        fit: Fit = "crop",
+        seed: int = 0,
+        precision: Precision = "fastest",
+        device: str | None = None,
+    ) -> None:
+        if not photos.labels:
+            raise ValueError(f"{photos.name} has no classes to train on.")
+        self.recipe, self.seed, self.precision = recipe, seed, precision
+        self.device = pick_device(device)
+        self.history: list[dict[str, Any]] = []
+
+        preprocessing = Preprocessing(architecture.size, architecture.size * 8 // 7, fit)
+        decoded = decode(photos, preprocessing)
+        self.photos, self.squares = decoded.photos, decoded.squares
+        self.labels = torch.tensor(self.photos.labels)
+        self.rows, self.held_out = self._split()
+        if recipe.inputs == "mean-image":
+            total = sum(self.squares[chunk].sum(0) for chunk in self.rows.split(64))
+            mean_image = torch.div(total, len(self.rows)).round().byte()
+            preprocessing = replace(preprocessing, mean_image=mean_image, std=(1.0, 1.0, 1.0))
+
+        with seeded(seed, self.device):
+            self.model = ZFNet(architecture, photos.class_names, preprocessing, recipe.dropout)
+            initialise(self.model, recipe.initialisation)
+        self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        weights = [p for p in self.model.parameters() if p.dim() > 1]
+        biases = [p for p in self.model.parameters() if p.dim() == 1]
+        self.centred = weights[1:-1] if recipe.centred else []
+        for weight in self.centred:
+            centre(weight.data)
+        groups = [{"params": weights, "weight_decay": recipe.weight_decay}, {"params": biases}]
+        self.optimiser = torch.optim.SGD(groups, recipe.learning_rate, recipe.momentum, fused=True)
+
+    def _split(self) -> tuple[Tensor, Tensor]:
+        """Rows to learn from, and rows set aside. Every seed sets the same ones aside."""
+        learn, aside = [], []
+        for rows in self.photos.shuffled_classes(seed=0):
+            count = min(math.ceil(self.recipe.held_out * len(rows)), len(rows) - 1)
+            aside += rows[:count]
+            learn += rows[count:]
+        if not aside and self.recipe.schedule == "plateau":
+            raise ValueError("The plateau schedule needs held-out photos, and there are none.")
+        return torch.tensor(sorted(learn)), torch.tensor(sorted(aside))
+
+    @property
+    def finished(self) -> bool:
+        return len(self.history) >= self.recipe.epochs
+
+    def step(self, x: Tensor, labels: Tensor) -> Tensor:
+        """One step of SGD on a batch (N×3×H×W). Returns the loss, still on the device."""
+        with computing_in(self.precision, self.device):
+            logits = self.model(x)
+        loss = F.cross_entropy(logits.float(), labels, label_smoothing=self.recipe.label_smoothing)
+        self.optimiser.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        for weight in self.centred:
+            assert weight.grad is not None
+            centre(weight.grad)
+        if self.recipe.max_gradient:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.max_gradient)
+        self.optimiser.step()
+        if self.recipe.max_rms:
+            renormalise(self.model, self.recipe.max_rms)
+        return loss.detach()
+
+    def run_epoch(self, after_step: Callable[[int], object] | None = None) -> dict[str, Any]:
+        """Show every photo once, and add a line to `history`.
+
+        `after_step` is called with the number of photos in each batch.
+        """
+        epoch, started = len(self.history), time.perf_counter()
+        if self.finished:
+            raise ValueError(f"All {self.recipe.epochs} epochs of the recipe have been run.")
+        earlier = [line["held_out"]["loss"] for line in self.history if "held_out" in line]
+        total = torch.zeros((), device=self.device)
+        self.model.train()
+        # With a seed for each epoch, a resumed run draws what an unbroken one would have.
+        with seeded(self.seed * 100_003 + epoch + 1, self.device):
+            order = self.rows[torch.randperm(len(self.rows))]
+            # Batches of nearly equal size: a last one of two or three photos jolts the weights.
+            batches = order.tensor_split(math.ceil(len(order) / self.recipe.batch_size))
+            for done, rows in enumerate(batches):
+                rate = self.recipe.rate(epoch + (done + 0.5) / len(batches), earlier)
+                for group in self.optimiser.param_groups:
+                    group["lr"] = rate
+                squares = self.squares.index_select(0, rows).to(self.device, non_blocking=True)
+                x = augment(squares, self.model.preprocessing, self.recipe)
+                total += len(rows) * self.step(x, self.labels[rows].to(self.device))
+                if after_step:
+                    after_step(len(rows))
+        self.model.eval()
+        if not (total.isfinite() and all(p.isfinite().all() for p in self.model.parameters())):
+            raise FloatingPointError(
+                f"The loss became NaN or infinite in epoch {epoch + 1}. Lower the learning rate."
+            )
+        line: dict[str, Any] = {
+            "epoch": epoch + 1,
+            "loss": round(total.item() / len(order), 4),
+            "learning_rate": float(f"{rate:.4g}"),
+            "seconds": round(time.perf_counter() - started, 2),
+            "largest_rms": round(filter_rms(self.model[0].weight).max().item(), 4),
+        }
+        if len(self.held_out):
+            answers = predict(self.model, self.squares, self.held_out, precision=self.precision)
+            line["held_out"] = score(answers, self.labels[self.held_out])
+        self.history.append(line)
+        return line

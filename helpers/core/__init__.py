@@ -1,0 +1,1 @@
+"""Device and precision; where files live; checkpoints, records and caches."""

@@ -1,0 +1,92 @@
+"""The one place where the device and the number format are chosen."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import nn
+
+Precision = Literal["float32", "bfloat16", "fastest"]
+
+
+def pick_device(name: str | torch.device | None = None) -> torch.device:
+    """`name`, else $SEETELL_DEVICE, else the first of CUDA, MPS and CPU that is present."""
+    present = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
+    usable = [kind for kind, found in present.items() if found]
+    name = str(name or os.environ.get("SEETELL_DEVICE") or usable[0])
+    if name.partition(":")[0] not in usable:
+        raise ValueError(f"There is no device {name!r} here. Choose from: {', '.join(usable)}.")
+    return torch.device(name)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model's weights are."""
+    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 runs in hardware. Emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """The dtype behind a precision's name. "fastest" is bfloat16 where the hardware has it."""
+    if precision == "fastest":
+        return torch.bfloat16 if has_bfloat16(device) else torch.float32
+    if precision not in ("float32", "bfloat16"):
+        raise ValueError(f"precision is 'float32', 'bfloat16' or 'fastest', not {precision!r}.")
+    return torch.float32 if precision == "float32" else torch.bfloat16
+
+
+@contextmanager
+def computing_in(precision: Precision, device: torch.device) -> Iterator[torch.dtype]:
+    """Run the block at this precision, and yield its dtype."""
+    dtype = pick_dtype(precision, device)
+    keep_freed_memory()
+    # cuDNN rounds float32 convolutions to 10 bits (TF32) unless it is told not to.
+    cudnn = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, cudnn.fp32_precision = cudnn.fp32_precision, "ieee"
+    try:
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            yield dtype
+    finally:
+        cudnn.fp32_precision = before
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Ask glibc to reuse large buffers.
+
+    By default it hands each one back to the kernel, and the next batch pays a page fault for
+    every 4 kB of every feature map.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # option numbers from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 1 << 30)
+        libc.mallopt(trim_threshold, (1 << 31) - 1)
+
+
+def describe_hardware(device: torch.device) -> str:
+    """For records: "AMD EPYC, 2 threads, torch 2.9.0", say."""
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    chip = names[0] if names else platform.processor() or platform.machine()
+    threads = torch.get_num_threads()
+    engine = "MPS" if device.type == "mps" else f"{threads} thread{'s' * (threads > 1)}"
+    return f"{chip}, {engine}, torch {torch.__version__}"

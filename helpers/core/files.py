@@ -1,0 +1,52 @@
+"""Writing files so that a crash loses nothing, and telling their formats apart."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from helpers.core.paths import PathLike
+
+# The version of each stored format. Raising one needs a migration in `check_format`, and
+# tests/stored/ keeps a sample of every version ever released.
+FORMATS = {"checkpoint": 1, "training-state": 1, "index": 1, "record": 1}
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path. It replaces `path` only once the block has finished."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def stamp(kind: str) -> dict[str, Any]:
+    """The two keys that open every stored file's header."""
+    return {"format": f"see-and-tell {kind}", "version": FORMATS[kind]}
+
+
+def check_format(header: Any, kind: str, path: PathLike) -> None:
+    """Raise unless `header` is of this kind, at a version that this release reads."""
+    if not isinstance(header, dict) or header.get("format") != stamp(kind)["format"]:
+        raise ValueError(f"{path} is not a See and Tell {kind}.")
+    if header.get("version") != FORMATS[kind]:
+        raise ValueError(
+            f"{path} is a version {header.get('version')} {kind}, and this release reads "
+            f"version {FORMATS[kind]}. Upgrade see-and-tell."
+        )
+
+
+def fingerprint(*things: Any) -> str:
+    """A short name for JSON-like values that changes whenever they do."""
+    return hashlib.sha256(json.dumps(things, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,30 @@
+"""Where files live."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_cache_path, user_data_path
+
+PathLike = str | os.PathLike[str]
+
+
+def shipped(*parts: str) -> Path:
+    """A path under the course's own `data/` or `notebooks/`, in a wheel or in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    root = package if (package / "notebooks").is_dir() else package.parent
+    return root.joinpath(*parts)
+
+
+def data_root() -> Path:
+    """The folder of downloaded data sets: $SEETELL_DATA, or a per-user folder."""
+    return Path(os.environ.get("SEETELL_DATA") or user_data_path("see-and-tell")).expanduser()
+
+
+def cache_root() -> Path:
+    """The folder of things that can be recomputed: $SEETELL_CACHE, or a per-user folder."""
+    return Path(os.environ.get("SEETELL_CACHE") or user_cache_path("see-and-tell")).expanduser()
+
+
+def my_photos() -> Path:
+    """Where uploads are kept: beside the notebook that is running."""
+    return Path("my_photos")

@@ -1,0 +1,10 @@
+"""One progress bar for terminals and notebooks."""
+
+from typing import Any
+
+from tqdm.auto import tqdm
+
+
+def progress(total: int, task: str, unit: str = "photos") -> Any:
+    """A bar that shows only after a second, and leaves nothing behind in a saved notebook."""
+    return tqdm(total=total, desc=task, unit=f" {unit}", delay=1, leave=False, mininterval=0.5)

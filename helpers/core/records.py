@@ -1,0 +1,48 @@
+"""Records: the numbers from a long run, together with everything that made them."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from helpers.core.files import check_format, stamp, writing
+from helpers.core.paths import PathLike, shipped
+
+
+@dataclass
+class Record:
+    kind: str  # which experiment: "training", "transfer", ...
+    results: dict[str, Any]
+    settings: dict[str, Any]
+    data: dict[str, Any]  # name, photos, fingerprint, and a note on how this copy differs
+    hardware: str
+    seed: int = 0
+    weights: dict[str, str] = field(default_factory=dict)  # model name -> fingerprint
+    command: str = ""
+
+    def save(self, path: PathLike) -> None:
+        text = json.dumps({**stamp("record"), **asdict(self)}, indent=1, allow_nan=False)
+        with writing(path) as scratch:
+            scratch.write_text(text + "\n", encoding="utf-8")
+
+    def provenance(self) -> str:
+        """One line for a figure's caption."""
+        note = f" ({self.data['note']})" if self.data.get("note") else ""
+        return f"Recorded: {', '.join(self.weights)} on {self.data['name']}{note}"
+
+
+def load_record(name: PathLike) -> Record:
+    """A shipped record by its name ("zfnet-training"), or any record by its path."""
+    ours = {path.stem: path for path in shipped("data", "results").glob("*.json")}
+    path = ours.get(str(name), Path(name))
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no record {name}. Shipped: {', '.join(sorted(ours))}.")
+    try:
+        stored = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    check_format(stored, "record", path)
+    names = [part.name for part in fields(Record)]
+    if missing := [name for name in names if name not in stored]:
+        raise ValueError(f"The record {path} lacks: {', '.join(missing)}.")
+    return Record(**{name: stored[name] for name in names})

@@ -1,0 +1,1 @@
+"""Photos in: single files, class folders and the published data sets."""

@@ -1,0 +1,89 @@
+"""Decoding many photos: as a stream of batches, or once and for all into a cache."""
+
+import errno
+import shutil
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from helpers.core.checkpoints import load_tensors, save_tensors
+from helpers.core.files import fingerprint, writing
+from helpers.core.paths import cache_root
+from helpers.core.progress import progress
+from helpers.datasets.folders import PhotoSet
+from helpers.datasets.images import BadPhotoError, load_image
+from helpers.datasets.preprocessing import Preprocessing
+
+
+def stream_squares(
+    photos: PhotoSet, preprocessing: Preprocessing, batch_size: int = 32, task: str = "reading"
+) -> Iterator[tuple[list[int], Tensor]]:
+    """Yield (indices into `photos`, N×resize×resize×3 uint8). Broken files are named, not fatal."""
+
+    def read(index: int) -> Tensor | str:
+        try:
+            return preprocessing.square(load_image(photos.paths[index]))
+        except (BadPhotoError, OSError) as error:
+            return str(error)
+
+    problems = []
+    # Pillow lets go of the GIL, so threads are enough, and they work alike on every platform.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool, progress(len(photos), task) as bar:
+        for start in range(0, len(photos), batch_size):
+            indices = range(start, min(start + batch_size, len(photos)))
+            results = dict(zip(indices, pool.map(read, indices), strict=True))
+            problems += [result for result in results.values() if isinstance(result, str)]
+            if good := {i: result for i, result in results.items() if isinstance(result, Tensor)}:
+                yield list(good), torch.stack(list(good.values()))
+            bar.update(len(indices))
+    if len(problems) == len(photos):
+        raise ValueError(f"No photo of {photos.name} can be read. {' '.join(problems[:3])}")
+    if problems:
+        warn_of_skipped(problems)
+
+
+def warn_of_skipped(problems: list[str]) -> None:
+    listed = "\n  ".join(problems)
+    warnings.warn(f"Skipped {len(problems)} unreadable file(s):\n  {listed}", stacklevel=3)
+
+
+def readable(photos: PhotoSet, kept: list[int], warn: bool) -> PhotoSet:
+    """The photos at `kept`. A result that comes from a cache `warn`s of the others again."""
+    if warn and (skipped := sorted(set(range(len(photos))) - set(kept))):
+        warn_of_skipped([str(photos.paths[index]) for index in skipped])
+    return photos.subset(kept)
+
+
+@dataclass
+class Decoded:
+    """Photos as squares of bytes. They are mapped from disk, so they need not fit in memory."""
+
+    photos: PhotoSet
+    squares: Tensor  # N×resize×resize×3, uint8
+
+
+def decode(photos: PhotoSet, preprocessing: Preprocessing) -> Decoded:
+    """Decode the readable photos, or reuse what was decoded from these very files."""
+    side = preprocessing.resize
+    key = fingerprint(photos.version(), side, preprocessing.size, preprocessing.fit)
+    pixels = cache_root() / "decoded" / f"{key}.bytes"
+    index = pixels.with_suffix(".safetensors")
+    if not (cached := pixels.exists() and index.exists()):
+        kept, needed = [], len(photos) * side * side * 3
+        with writing(pixels) as scratch, scratch.open("wb") as file:
+            if needed > shutil.disk_usage(scratch).free:
+                advice = "Free some space, or set SEETELL_CACHE to a larger disk"
+                message = f"Decoding {photos.name} needs {needed / 1e9:.1f} GB. {advice}"
+                raise OSError(errno.ENOSPC, message, str(pixels.parent))
+            for indices, batch in stream_squares(photos, preprocessing, 128, "decoding"):
+                file.write(batch.numpy().data)
+                kept += indices
+        save_tensors(index, "index", {"kept": torch.tensor(kept)}, {"kind": "decoded"})
+    kept = load_tensors(index, "index")[0]["kept"].tolist()
+    squares = np.memmap(pixels, np.uint8, "c", shape=(len(kept), side, side, 3))
+    return Decoded(readable(photos, kept, warn=cached), torch.from_numpy(squares))

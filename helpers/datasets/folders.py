@@ -1,0 +1,118 @@
+"""Sets of photo files, and folders that hold one subfolder for each class."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from helpers.core.files import fingerprint
+from helpers.core.paths import PathLike
+from helpers.datasets.images import find_photos, is_visible
+
+# Imagenette's folders are WordNet ids, and sorting them gives the order of the classes.
+IMAGENETTE = {
+    "n01440764": "tench",
+    "n02102040": "English springer",
+    "n02979186": "cassette player",
+    "n03000684": "chain saw",
+    "n03028079": "church",
+    "n03394916": "French horn",
+    "n03417042": "garbage truck",
+    "n03425413": "gas pump",
+    "n03445777": "golf ball",
+    "n03888257": "parachute",
+}
+
+
+@dataclass(frozen=True)
+class PhotoSet:
+    """Photo files under `root`. `labels` is empty when they have no classes."""
+
+    name: str
+    root: Path
+    paths: Sequence[Path]
+    labels: Sequence[int] = ()
+    class_names: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __repr__(self) -> str:
+        classes = f" in {len(self.class_names)} classes" if self.labels else ""
+        return f"{self.name}: {len(self):,} photos{classes}"
+
+    @property
+    def files(self) -> list[str]:
+        """Names below `root`, the same on every machine."""
+        return [path.relative_to(self.root).as_posix() for path in self.paths]
+
+    def subset(self, indices: Iterable[int]) -> "PhotoSet":
+        indices = list(indices)
+        labels = [self.labels[i] for i in indices] if self.labels else []
+        return replace(self, paths=[self.paths[i] for i in indices], labels=labels)
+
+    def sample(self, most: int, seed: int = 0) -> "PhotoSet":
+        """At most `most` photos, drawn at random. The name says so if any were left out."""
+        if len(self) <= most:
+            return self
+        drawn = self.subset(sorted(random.Random(seed).sample(range(len(self)), most)))
+        return replace(drawn, name=f"a sample of {self.name}")
+
+    def shuffled_classes(self, seed: int) -> list[list[int]]:
+        """For each class, the indices of its photos in a seeded random order."""
+        classes: list[list[int]] = [[] for _ in self.class_names]
+        for index in random.Random(seed).sample(range(len(self)), len(self)):
+            classes[self.labels[index]].append(index)
+        return classes
+
+    def describe(self, note: str = "") -> dict[str, Any]:
+        """For records. `note` says how this copy differs from the publisher's."""
+        sizes = [path.stat().st_size for path in self.paths]
+        mark = fingerprint(self.files, sizes, list(self.labels))
+        return {"name": self.name, "photos": len(self), "fingerprint": mark, "note": note}
+
+    def version(self) -> str:
+        """For caches: changes when any file is edited, moved, added or removed."""
+        stats = ((str(path.absolute()), path.stat()) for path in self.paths)
+        return fingerprint([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
+
+
+def photo_folder(folder: PathLike, name: str | None = None) -> PhotoSet:
+    """All photos under a folder, without classes."""
+    root = Path(folder).expanduser()
+    if not (paths := find_photos(root)):
+        raise ValueError(f"There are no photos in {root}.")
+    return PhotoSet(name or root.resolve().name, root, paths)
+
+
+def class_folder(folder: PathLike, name: str | None = None) -> PhotoSet:
+    """Photos labelled by the subfolder they are in. Classes are in the folders' sorted order."""
+    root = Path(folder).expanduser()
+    if not root.is_dir():
+        raise FileNotFoundError(f"There is no folder {root}.")
+    names = sorted(path.name for path in root.iterdir() if path.is_dir() and is_visible(path))
+    classes = {name: find_photos(root / name) for name in names}
+    if empty := [name for name, paths in classes.items() if not paths]:
+        raise ValueError(f"These class folders of {root} hold no photos: {', '.join(empty)}.")
+    if len(classes) < 2:
+        raise ValueError(f"{root} needs one subfolder of photos for each class, and two at least.")
+    return PhotoSet(
+        name or root.resolve().name,
+        root,
+        [path for paths in classes.values() for path in paths],
+        [label for label, paths in enumerate(classes.values()) for _ in paths],
+        [IMAGENETTE.get(name, name) for name in names] if set(names) <= set(IMAGENETTE) else names,
+    )
+
+
+def train_and_val(folder: PathLike, name: str | None = None) -> tuple[PhotoSet, PhotoSet | None]:
+    """A class folder, or the `train/` and `val/` class folders inside it."""
+    root = Path(folder).expanduser()
+    name = name or root.resolve().name
+    if not ((root / "train").is_dir() and (root / "val").is_dir()):  # a class may be "train"
+        return class_folder(root, name), None
+    train, val = (class_folder(root / part, f"{name} {part}") for part in ("train", "val"))
+    if differing := set(train.class_names) ^ set(val.class_names):
+        raise ValueError(f"Not in both train/ and val/ of {root}: {', '.join(sorted(differing))}.")
+    return train, val

@@ -1,0 +1,99 @@
+"""Reading a photo as a viewer would show it."""
+
+import io
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from pillow_heif import register_heif_opener
+
+from helpers.core.paths import PathLike
+
+MAX_PIXELS = 300_000_000
+# Named one by one, because some of Pillow's other readers (EPS) run an outside program.
+FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF", "PPM")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".heic", ".heif", ".hif", ".avif"),
+    *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"),
+)
+
+register_heif_opener()
+if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit would refuse a 200-megapixel phone
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+
+class BadPhotoError(ValueError):
+    """A file that cannot be read as a photo."""
+
+
+def load_image(source: PathLike | BinaryIO) -> Image.Image:
+    """An upright 8-bit sRGB image from a path or an open file. Transparency becomes white."""
+    name = getattr(source, "name", "The upload") if hasattr(source, "read") else source
+    try:
+        with Image.open(source, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return _to_rgb(image)
+    except (FileNotFoundError, IsADirectoryError, PermissionError):
+        raise
+    except Image.DecompressionBombError:
+        raise BadPhotoError(f"{name} is over the limit of {MAX_PIXELS:,} pixels.") from None
+    except UnidentifiedImageError:
+        raise BadPhotoError(f"{name} is empty or is none of {', '.join(FORMATS)}.") from None
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+        raise BadPhotoError(f"{name} is damaged or cut short: {error}") from None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    alpha = None
+    if image.has_transparency_data:
+        image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+        alpha = image.getchannel("A")
+        image = image.convert(image.mode[:-1])
+    if image.mode == "P":
+        image = image.convert("RGB")
+    if profile:  # phones save Display P3, and print shops CMYK
+        with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")  # type: ignore[assignment]
+    image = image.convert("RGB")
+    if alpha is not None:
+        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    image.info.clear()
+    return image
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale deep greys down; Pillow's `convert` would clip them to white."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), copy=True)
+    # 32-bit files do not state their range, so it is the smallest usual one that fits.
+    ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
+    white = next((top for top in ranges if values.max() <= top), values.max())
+    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+
+
+def find_photos(folder: PathLike) -> list[Path]:
+    """Every photo under a folder, sorted. Hidden files and stray ones are left out."""
+    folder = Path(folder).expanduser()
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no folder {folder}.")
+    found = []
+    for path in sorted(filter(is_visible, folder.iterdir()), key=lambda path: path.name):
+        if path.is_dir():
+            if not folder.resolve().is_relative_to(path.resolve()):  # a link back up the tree
+                found += find_photos(path)
+        elif path.suffix.lower() in SUFFIXES:
+            found.append(path)
+    return found
+
+
+def is_visible(path: Path) -> bool:
+    """False for what tools leave behind: `.DS_Store`, `.ipynb_checkpoints`, `__MACOSX`."""
+    return not path.name.startswith(".") and path.name not in ("__MACOSX", "__pycache__", "@eaDir")

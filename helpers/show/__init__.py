@@ -1,0 +1,1 @@
+"""Figures and widgets. They draw what the other packages compute."""
