@@ -16,6 +16,7 @@ COMMANDS = {
     "probe": "scan a folder of photos for top activations or feature evolution",
     "ablate": "train the twelve variants of the paper's Table 2",
     "transfer": "fit a classifier on frozen features and score it",
+    "overlap": "find photos that two sets share",
     "bench": "time the package beside its peers",
 }
 

@@ -1,6 +1,14 @@
 """Options that several commands share."""
 
+import os
+import time
 from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
+
+
+def new_run_folder(kind: str) -> Path:
+    """A place under ./runs/ that no other run has. It is made when something is written to it."""
+    return Path("runs") / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
 
 def positive(text: str) -> int:
@@ -18,6 +26,10 @@ def add_run_options(parser: ArgumentParser, precision: str = "fastest") -> None:
         default=precision,
         help=f"'fastest' is bfloat16 where the hardware has it (default: {precision})",
     )
+    add_note(parser)
+
+
+def add_note(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--note", default="", help="for the record: how this copy differs from the publisher's"
     )

@@ -26,7 +26,9 @@ RECIPE_OPTIONS = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("data", help="a folder of classes, one with train/ and val/, or a set's name")
+    parser.add_argument(
+        "data", help="a folder of classes, one with train/ and val/, or a set's name"
+    )
     parser.add_argument("--out", help="the run's folder (default: one under ./runs/)")
     parser.add_argument("--name", default="your ZFNet", help="what figures call this model")
     parser.add_argument("--net", choices=NETS, default="course")
@@ -42,12 +44,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    given = {
+    given: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in vars(options).items()
         if value is not None
     }
-    net = replace(NETS[options.net], **{k: given[k] for k in ("maps", "units", "size") if k in given})
+    net = replace(
+        NETS[options.net], **{k: given[k] for k in ("maps", "units", "size") if k in given}
+    )
     recipe = replace(RECIPES[options.recipe], **{k: given[k] for k in RECIPE_OPTIONS if k in given})
     photos, val = train_and_val(*locate(options.data))
     trainer = Trainer(
@@ -55,7 +59,9 @@ def run(options: Namespace) -> None:
     )
     trainer.model.name = options.name
     folder = options.out or default_folder(trainer)
-    print(f"{trainer.photos}, {len(trainer.held_out)} set aside. The run is in {folder}", flush=True)
+    print(
+        f"{trainer.photos}, {len(trainer.held_out)} set aside. The run is in {folder}", flush=True
+    )
 
     def report(line: dict[str, Any]) -> None:
         held_out = f", held-out top-1 {line['held_out']['top1']:.1f}%" if "held_out" in line else ""

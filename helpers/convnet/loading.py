@@ -1,19 +1,22 @@
 """Models to and from checkpoints."""
 
-from dataclasses import asdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from helpers.convnet.classifier import Classifier
-from helpers.convnet.pretrained import pretrained_vgg16
+from helpers.convnet.features import with_new_head
+from helpers.convnet.pretrained import Dinov2, pretrained_vgg16
 from helpers.convnet.zfnet import Architecture, ZFNet
-from helpers.core.checkpoints import expand, load_tensors, save_tensors, shrink
+from helpers.core.checkpoints import expand, load_tensors, save_tensors, shrink, weights_fingerprint
 from helpers.core.device import keep_freed_memory, pick_device
 from helpers.core.paths import PathLike, shipped
+from helpers.core.records import Record, load_record
 from helpers.datasets.preprocessing import Preprocessing
+
+PRETRAINED: dict[PathLike, Callable[[], Classifier]] = {"vgg16": pretrained_vgg16, "dinov2": Dinov2}
 
 
 def checkpoint_path(model: PathLike) -> Path:
@@ -29,24 +32,35 @@ def checkpoint_path(model: PathLike) -> Path:
 
 
 def load_model(model: PathLike = "zfnet", device: str | torch.device | None = None) -> Classifier:
-    """The course's "zfnet", "vgg16", or a checkpoint: in eval mode, on the best device."""
+    """The course's "zfnet", "vgg16", "dinov2" or a checkpoint: in eval mode, on the best device."""
     keep_freed_memory()
-    net = pretrained_vgg16() if model == "vgg16" else _read(checkpoint_path(model))
-    return net.to(pick_device(device), memory_format=torch.channels_last).eval()  # type: ignore[call-overload,no-any-return]
+    device = pick_device(device)
+    with torch.random.fork_rng([]):  # loading must not disturb a seeded experiment
+        net = PRETRAINED[model]() if model in PRETRAINED else _read(checkpoint_path(model))
+    return net.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
 
 def save_model(model: Classifier, path: PathLike, bits: int = 16, up_to: str | None = None) -> None:
     """Write a checkpoint with 16- or 8-bit weights. With `up_to`, only the layers that far."""
-    header: dict[str, Any] = {
+    blueprint = getattr(model, "blueprint", {})
+    if blueprint.get("model") == "zfnet":
+        weights = (model.up_to(up_to) if up_to else model).state_dict()
+    elif blueprint.get("model") == "vgg16" and blueprint.get("new_head") and not up_to:
+        weights = model[-1:].state_dict()  # the frozen half gigabyte stays on the hub
+        blueprint = blueprint | {"frozen": weights_fingerprint(model[:-1])}
+        if blueprint["frozen"] != weights_fingerprint(pretrained_vgg16().up_to(blueprint["up_to"])):
+            raise ValueError("VGG-16's own weights were changed, and a checkpoint leaves them out.")
+    else:
+        raise ValueError("Only a ZFNet, or a model from `fit_classifier`, can be saved.")
+    header = {
+        "up_to": None,
+        **blueprint,
+        **({"up_to": up_to, "new_head": False} if up_to else {}),
         "name": model.name,
         "class_names": model.class_names,
         "preprocessing": model.preprocessing.header(),
-        "up_to": up_to,
     }
-    if not isinstance(model, ZFNet):
-        raise TypeError(f"Only a ZFNet can be saved, not {type(model).__name__}.")
-    header |= {"model": "zfnet", "architecture": asdict(model.architecture)}
-    tensors = shrink((model.up_to(up_to) if up_to else model).state_dict(), bits)
+    tensors = shrink(weights, bits)
     if model.preprocessing.mean_image is not None:
         tensors["mean_image"] = model.preprocessing.mean_image
     save_tensors(path, "checkpoint", tensors, header)
@@ -55,17 +69,24 @@ def save_model(model: Classifier, path: PathLike, bits: int = 16, up_to: str | N
 def _read(path: Path) -> Classifier:
     tensors, header = load_tensors(path, "checkpoint")
     try:
+        name, classes, up_to = header["name"], header["class_names"], header["up_to"]
         mean_image = tensors.pop("mean_image", None)
         preprocessing = Preprocessing(**_tuples(header["preprocessing"]), mean_image=mean_image)
-        architecture = Architecture(**_tuples(header["architecture"]))
-        with torch.random.fork_rng([]):  # loading must not disturb a seeded experiment
-            model: Classifier = ZFNet(
-                architecture, header["class_names"], preprocessing, name=header["name"]
-            )
-        if header["up_to"]:  # a snapshot: it can be probed, but it has no classes
-            layers: dict[str, nn.Module] = dict(model.up_to(header["up_to"]).named_children())
-            model = Classifier(layers, [], preprocessing, header["name"])
-        model.load_state_dict(expand(tensors))
+        if header["model"] == "vgg16":
+            model = pretrained_vgg16()
+            if weights_fingerprint(model.up_to(up_to)) != header["frozen"]:
+                raise ValueError(f"{path} was fitted to other VGG-16 weights than those here.")
+            tensors = {**model.up_to(up_to).state_dict(), **tensors}
+        else:
+            architecture = Architecture(**_tuples(header["architecture"]))
+            model = ZFNet(architecture, classes or 1, preprocessing, name=name)
+        if header.get("new_head"):
+            model = with_new_head(model, up_to, classes, name)
+        elif up_to:  # a snapshot: it can be probed, but it has no classes
+            blueprint = model.blueprint | {"up_to": up_to}
+            model = Classifier(dict(model.up_to(up_to).named_children()), [], preprocessing, name)
+            model.blueprint = blueprint
+        model.load_state_dict(expand(tensors), assign=True)
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold the model that it describes: {error}") from None
     return model
@@ -73,13 +94,20 @@ def _read(path: Path) -> Classifier:
 
 def _tuples(values: dict[str, Any]) -> dict[str, Any]:
     """JSON has only lists."""
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
+    return {
+        key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
+    }
 
 
-def load_snapshots(model: PathLike = "zfnet") -> dict[int, Classifier]:
-    """The convolutions as they were during training, by epoch."""
-    folder = None if model == "vgg16" else checkpoint_path(model).parent
-    paths = sorted(folder.glob("epoch-*.safetensors")) if folder else []
-    if not paths:
-        raise FileNotFoundError(f"{model} has no snapshots. `seetell train` saves them in its run.")
-    return {int(path.stem.removeprefix("epoch-")): load_model(path) for path in paths}
+def load_log(model: PathLike = "zfnet") -> Record:
+    """The record of the run that trained a model."""
+    if model in PRETRAINED:
+        raise FileNotFoundError(f"{model} was trained by others, so we have no log or snapshots.")
+    return load_record(checkpoint_path(model).with_name("log.json"))
+
+
+def load_snapshots(model: PathLike = "zfnet", device: str | None = None) -> dict[int, Classifier]:
+    """By epoch: the convolutions as they were during training, and last the finished model."""
+    last, final = load_log(model).settings["recipe"]["epochs"], checkpoint_path(model)
+    found = {int(path.stem[6:]): path for path in sorted(final.parent.glob("epoch-*.safetensors"))}
+    return {epoch: load_model(path, device) for epoch, path in (found | {last: final}).items()}

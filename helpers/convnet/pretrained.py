@@ -1,29 +1,41 @@
-"""VGG-16 with torchvision's ImageNet weights, from the Hugging Face hub."""
+"""Other people's nets, from the Hugging Face hub: VGG-16, and DINOv2 for comparison."""
 
 import sys
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from helpers.convnet.classifier import Classifier
 from helpers.core.paths import data_root, shipped
 from helpers.datasets.preprocessing import Preprocessing
 
-VGG16_REPOSITORY = "timm/vgg16.tv_in1k"
+HUB_MODELS = {"vgg16": ("timm/vgg16.tv_in1k", 553), "dinov2": ("facebook/dinov2-small", 88)}  # MB
 VGG16_BLOCKS = ((64,) * 2, (128,) * 2, (256,) * 3, (512,) * 3, (512,) * 3)
 
 
-def hub_weights(repository: str, megabytes: int) -> Path:
-    """A hub model's weights: from $SEETELL_DATA, the hub's cache, or an announced download."""
-    by_hand = data_root() / "models" / f"{repository.split('/')[1]}.safetensors"
-    if by_hand.is_file():
-        return by_hand
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def _by_hand(name: str) -> Path:
+    return data_root() / "models" / f"{name}.safetensors"
 
-    if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):
-        return Path(cached)
+
+def local_weights(name: str) -> Path | None:
+    """A hub model's weights, if $SEETELL_DATA or the hub's cache has them already."""
+    if _by_hand(name).is_file():
+        return _by_hand(name)
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(HUB_MODELS[name][0], "model.safetensors")
+    return Path(found) if isinstance(found, str) else None
+
+
+def hub_weights(name: str) -> Path:
+    """A hub model's weights, downloaded with an announcement if need be."""
+    if path := local_weights(name):
+        return path
+    from huggingface_hub import hf_hub_download
+
+    repository, megabytes = HUB_MODELS[name]
     print(f"Downloading {repository} ({megabytes} MB). This happens once.", file=sys.stderr)
     try:
         return Path(hf_hub_download(repository, "model.safetensors"))
@@ -31,7 +43,7 @@ def hub_weights(repository: str, megabytes: int) -> Path:
         raise ConnectionError(
             f"Could not download {repository}: {error}\nTry again, or fetch "
             f"https://huggingface.co/{repository}/resolve/main/model.safetensors "
-            f"elsewhere and save it as {by_hand}"
+            f"elsewhere and save it as {_by_hand(name)}"
         ) from error
 
 
@@ -57,11 +69,13 @@ def vgg16() -> Classifier:
         layers[f"relu{n}"] = nn.ReLU()
         layers[f"drop{n}"] = nn.Dropout()
     layers["output"] = nn.Linear(4096, 1000)
-    return Classifier(layers, imagenet_classes(), Preprocessing(), "VGG-16")
+    model = Classifier(layers, imagenet_classes(), Preprocessing(), "VGG-16")
+    model.blueprint = {"model": "vgg16"}
+    return model
 
 
 def pretrained_vgg16() -> Classifier:
-    stored = load_file(hub_weights(VGG16_REPOSITORY, 553))
+    stored = load_file(hub_weights("vgg16"))
     with torch.device("meta"):  # 138 million random numbers would only be thrown away
         model = vgg16()
     convolutions = sorted({int(key.split(".")[1]) for key in stored if key.startswith("features")})
@@ -73,3 +87,38 @@ def pretrained_vgg16() -> Classifier:
         layer.weight = nn.Parameter(stored[f"{name}.weight"].view(layer.weight.shape))
         layer.bias = nn.Parameter(stored[f"{name}.bias"])
     return model
+
+
+class _Embedding(nn.Module):
+    """N×3×224×224 -> N×768: the class token beside the mean of the patch tokens."""
+
+    def __init__(self, transformer: nn.Module) -> None:
+        super().__init__()
+        self.transformer = transformer
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.transformer(x).last_hidden_state
+        return torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], dim=1)
+
+
+class Dinov2(Classifier):
+    """A small vision transformer that was trained without labels. It gives features, no classes."""
+
+    def __init__(self) -> None:
+        try:
+            from transformers import Dinov2Config, Dinov2Model
+        except ModuleNotFoundError:
+            raise ModuleNotFoundError("DINOv2 needs `pip install transformers`.") from None
+        config = Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518, patch_size=14)
+        weights = load_file(hub_weights("dinov2"))
+        # For 257 tokens, plain attention is faster on a CPU than the fused kernel.
+        transformer = Dinov2Model.from_pretrained(
+            None, config=config, state_dict=weights, attn_implementation="eager"
+        )
+        super().__init__(
+            {"embedding": _Embedding(transformer)}, [], Preprocessing(), "DINOv2 small"
+        )
+
+    @property
+    def ends(self) -> dict[int, str]:
+        return {12: "embedding"}  # it has twelve blocks

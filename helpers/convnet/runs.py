@@ -13,7 +13,7 @@ from helpers.convnet.loading import load_model, save_model
 from helpers.convnet.scoring import predict, score
 from helpers.convnet.training import Trainer
 from helpers.core.checkpoints import load_tensors, save_tensors, weights_fingerprint
-from helpers.core.device import describe_hardware, pick_dtype
+from helpers.core.device import describe_hardware, precision_name
 from helpers.core.files import fingerprint
 from helpers.core.paths import PathLike
 from helpers.core.progress import progress
@@ -98,7 +98,9 @@ def _save_state(trainer: Trainer, path: Path) -> None:
 @torch.no_grad()
 def _resume(trainer: Trainer, path: Path) -> None:
     tensors, header = load_tensors(path, "training-state")
-    if differing := [key for key, value in identity(trainer).items() if header["run"][key] != value]:
+    if differing := [
+        key for key, value in identity(trainer).items() if header["run"][key] != value
+    ]:
         raise FileExistsError(
             f"{path.parent} holds a run that differs in: {', '.join(differing)}. "
             "Repeat its settings to resume it, or choose another folder."
@@ -113,7 +115,9 @@ def _resume(trainer: Trainer, path: Path) -> None:
             trainer.optimiser.state[weight]["momentum_buffer"] = momentum
 
 
-def _report(trainer: Trainer, folder: Path, val: PhotoSet | None, command: str, note: str) -> Record:
+def _report(
+    trainer: Trainer, folder: Path, val: PhotoSet | None, command: str, note: str
+) -> Record:
     """Score the checkpoint as it was saved, not the float32 weights that only we have seen."""
     model = load_model(folder, trainer.device)
     seen = trainer.rows[:: max(1, len(trainer.rows) // 2000)]  # an even sample is enough
@@ -128,7 +132,7 @@ def _report(trainer: Trainer, folder: Path, val: PhotoSet | None, command: str, 
         results["val"] = {**score(answers, torch.tensor(decoded.photos.labels))}
         results["val"]["photos"] = len(answers)
     settings = identity(trainer) | {
-        "precision": str(pick_dtype(trainer.precision, trainer.device)).removeprefix("torch."),
+        "precision": precision_name(trainer.precision, trainer.device),
         "held_out_photos": len(trainer.held_out),
     }
     return Record(

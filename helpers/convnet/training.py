@@ -18,7 +18,7 @@ from helpers.convnet.zfnet import COURSE, Architecture, ZFNet, initialise
 from helpers.core.device import Precision, computing_in, pick_device
 from helpers.datasets.decoding import decode
 from helpers.datasets.folders import PhotoSet
-from helpers.datasets.preprocessing import Fit, Preprocessing
+from helpers.datasets.preprocessing import Fit
 
 
 def filter_rms(weight: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class Trainer:
         self.device = pick_device(device)
         self.history: list[dict[str, Any]] = []
 
-        preprocessing = Preprocessing(architecture.size, architecture.size * 8 // 7, fit)
+        preprocessing = architecture.preprocessing(fit)
         decoded = decode(photos, preprocessing)
         self.photos, self.squares = decoded.photos, decoded.squares
         self.labels = torch.tensor(self.photos.labels)
@@ -89,7 +89,7 @@ class Trainer:
         self.centred = weights[1:-1] if recipe.centred else []
         for weight in self.centred:
             centre(weight.data)
-        groups = [{"params": weights, "weight_decay": recipe.weight_decay}, {"params": biases}]
+        groups: Any = [{"params": weights, "weight_decay": recipe.weight_decay}, {"params": biases}]
         self.optimiser = torch.optim.SGD(groups, recipe.learning_rate, recipe.momentum, fused=True)
 
     def _split(self) -> tuple[Tensor, Tensor]:
@@ -113,7 +113,7 @@ class Trainer:
             logits = self.model(x)
         loss = F.cross_entropy(logits.float(), labels, label_smoothing=self.recipe.label_smoothing)
         self.optimiser.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         for weight in self.centred:
             assert weight.grad is not None
             centre(weight.grad)

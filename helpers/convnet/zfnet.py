@@ -1,15 +1,15 @@
 """The network of Zeiler & Fergus's Fig. 3, and the variants of their Table 2."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 import torch
 from torch import nn
 
 from helpers.convnet.classifier import Classifier
-from helpers.convnet.layers import ContrastNorm, MaxPool
-from helpers.datasets.preprocessing import Preprocessing
+from helpers.convnet.contrast import ContrastNorm
+from helpers.datasets.preprocessing import Fit, Preprocessing
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,20 @@ class Architecture:
             raise ValueError("maps takes five widths (layers 1-5), and units two (layers 6-7).")
         if min(*self.maps, *self.units) < 0 or 0 in (*self.maps[:2], self.maps[4]):
             raise ValueError("Widths are positive; only layers 3, 4, 6 and 7 may be left out (0).")
+
+    def last_side(self) -> int:
+        """The side of layer 5's pooled maps: 6 in Fig. 3."""
+        side = self.size
+        for kernel, stride, padding in (self.conv1, self.conv2):
+            side = (side + 2 * padding - kernel) // stride + 1
+            side //= 2  # a 3×3 pool at stride 2 that rounds up
+        if side < 3:
+            raise ValueError(f"A {self.size}-pixel input is too small for these layers.")
+        return (side - 1) // 2
+
+    def preprocessing(self, fit: Fit = "crop") -> Preprocessing:
+        """With the paper's margin around the crop: 256 pixels for 224."""
+        return Preprocessing(self.size, self.size * 8 // 7, fit)
 
     def narrowed(self) -> "Architecture":
         """At the course's width: half the maps and an eighth of the dense units."""
@@ -52,8 +66,7 @@ class ZFNet(Classifier):
         name: str = "ZFNet",
     ) -> None:
         class_names = [str(n) for n in range(classes)] if isinstance(classes, int) else classes
-        size = architecture.size
-        preprocessing = preprocessing or Preprocessing(size, size * 8 // 7)
+        preprocessing = preprocessing or architecture.preprocessing()
         # AlexNet's α = 10⁻⁴ is for a sum over 5 maps of inputs in 0-255 units. PyTorch takes a
         # mean, and our input may have been divided by its spread.
         alpha = 5 * 1e-4 * (sum(preprocessing.std) / 3) ** 2
@@ -69,17 +82,13 @@ class ZFNet(Classifier):
             layers[f"conv{n}"] = nn.Conv2d(width, maps, kernel, stride, padding)  # 110, 26, 13
             layers[f"relu{n}"] = nn.ReLU()
             if n <= 2:
-                layers[f"pool{n}"] = MaxPool(3, 2, ceil_mode=True)  # 55, 13
+                layers[f"pool{n}"] = nn.MaxPool2d(3, 2, ceil_mode=True)  # 55, 13
                 layers[f"norm{n}"] = ContrastNorm(5, alpha, beta=0.75, k=2)
             width = maps
-        layers["pool5"] = MaxPool(3, 2)  # 6
+        layers["pool5"] = nn.MaxPool2d(3, 2)  # 6
         layers["flatten"] = nn.Flatten()
 
-        try:
-            with torch.no_grad():
-                width = nn.Sequential(*layers.values())(torch.zeros(1, 3, size, size)).shape[1]
-        except RuntimeError:
-            raise ValueError(f"A {size}-pixel input is too small for these layers.") from None
+        width *= architecture.last_side() ** 2  # 9216
         for n, units in enumerate(architecture.units, start=6):
             if units == 0:
                 continue
@@ -91,6 +100,7 @@ class ZFNet(Classifier):
 
         super().__init__(layers, class_names, preprocessing, name)
         self.architecture = architecture
+        self.blueprint = {"model": "zfnet", "architecture": asdict(architecture)}
 
 
 @torch.no_grad()

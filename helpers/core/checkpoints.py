@@ -58,7 +58,7 @@ def shrink(weights: Mapping[str, Tensor], bits: int) -> dict[str, Tensor]:
 def expand(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Undo `shrink`: float32 weights."""
     return {
-        name: weight.float() * stored.get(name + SCALE, 1)
+        name: weight * stored[name + SCALE] if name + SCALE in stored else weight.float()
         for name, weight in stored.items()
         if not name.endswith(SCALE)
     }

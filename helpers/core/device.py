@@ -50,6 +50,11 @@ def pick_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.float32 if precision == "float32" else torch.bfloat16
 
 
+def precision_name(precision: Precision, device: torch.device) -> str:
+    """What a precision comes to on this device: "float32" or "bfloat16"."""
+    return str(pick_dtype(precision, device)).removeprefix("torch.")
+
+
 @contextmanager
 def computing_in(precision: Precision, device: torch.device) -> Iterator[torch.dtype]:
     """Run the block at this precision, and yield its dtype."""
@@ -73,9 +78,9 @@ def keep_freed_memory() -> None:
     every 4 kB of every feature map.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # option numbers from malloc.h
+        trim_threshold, most_mappings = -1, -4  # option numbers from malloc.h
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 1 << 30)
+        libc.mallopt(most_mappings, 0)
         libc.mallopt(trim_threshold, (1 << 31) - 1)
 
 

@@ -7,12 +7,18 @@ from platformdirs import user_cache_path, user_data_path
 
 PathLike = str | os.PathLike[str]
 
+UPLOAD_MEGABYTES = 100  # `seetell lab` lets this much through
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def in_checkout() -> bool:
+    """False in an installed wheel, which carries `notebooks/` and `data/` inside the package."""
+    return not (PACKAGE / "notebooks").is_dir()
+
 
 def shipped(*parts: str) -> Path:
     """A path under the course's own `data/` or `notebooks/`, in a wheel or in a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    root = package if (package / "notebooks").is_dir() else package.parent
-    return root.joinpath(*parts)
+    return (PACKAGE.parent if in_checkout() else PACKAGE).joinpath(*parts)
 
 
 def data_root() -> Path:

@@ -47,6 +47,12 @@ class PhotoSet:
         """Names below `root`, the same on every machine."""
         return [path.relative_to(self.root).as_posix() for path in self.paths]
 
+    def find(self, stem: str) -> Path:
+        """The photo with this name, less its suffix."""
+        if found := [path for path in self.paths if path.stem == stem]:
+            return found[0]
+        raise FileNotFoundError(f"There is no photo called {stem!r} in {self.name}.")
+
     def subset(self, indices: Iterable[int]) -> "PhotoSet":
         indices = list(indices)
         labels = [self.labels[i] for i in indices] if self.labels else []

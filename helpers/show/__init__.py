@@ -1,1 +1,57 @@
 """Figures and widgets. They draw what the other packages compute."""
+
+from helpers.show.changes import covered_faces, delta_table, invariance
+from helpers.show.learning import train_live, training_log
+from helpers.show.network import (
+    answers,
+    architecture,
+    feature_maps,
+    fields,
+    layer_table,
+    numbers,
+    projections,
+)
+from helpers.show.occluding import dependence_table, fig6
+from helpers.show.page import Picture, Table, images, lines
+from helpers.show.scores import confusion, learning_curve, per_layer, transfer_table
+from helpers.show.sheets import fig2, fig4, nearness_curves, recorded_nearness, top_nine
+from helpers.show.tiles import filter_sheet, seen_by, stretch
+from helpers.show.variants import ablation_plot, ablation_table, ensemble_table, fig5, frequencies
+
+__all__ = [
+    "Picture",
+    "Table",
+    "ablation_plot",
+    "ablation_table",
+    "answers",
+    "architecture",
+    "confusion",
+    "covered_faces",
+    "delta_table",
+    "dependence_table",
+    "ensemble_table",
+    "feature_maps",
+    "fields",
+    "fig2",
+    "fig4",
+    "fig5",
+    "fig6",
+    "filter_sheet",
+    "frequencies",
+    "images",
+    "invariance",
+    "layer_table",
+    "learning_curve",
+    "lines",
+    "nearness_curves",
+    "numbers",
+    "per_layer",
+    "projections",
+    "recorded_nearness",
+    "seen_by",
+    "stretch",
+    "top_nine",
+    "train_live",
+    "training_log",
+    "transfer_table",
+]

@@ -1,0 +1,36 @@
+"""seetell overlap"""
+
+from argparse import ArgumentParser, Namespace
+
+import torch
+
+from helpers.cli.options import add_note, new_run_folder
+from helpers.core.device import describe_hardware
+from helpers.core.records import Record
+from helpers.datasets.folders import photo_folder
+from helpers.datasets.overlap import closest_pairs
+from helpers.datasets.sources import locate
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("first", help="the set that is tested on: a folder or a set's name")
+    parser.add_argument("second", help="the set that was trained on")
+    parser.add_argument("--out", help="the record's file (default: one under ./runs/)")
+    add_note(parser)
+
+
+def run(options: Namespace) -> None:
+    first, second = (photo_folder(*locate(data)) for data in (options.first, options.second))
+    pairs = closest_pairs(first, second)
+    counts = torch.tensor([pair[0] for pair in pairs]).clamp(0, 1).histc(50, 0, 1).long().tolist()
+    Record(
+        "overlap",
+        {"closest": pairs[:50], "histogram": counts},
+        {"against": second.describe(), "thumbnail": "32×32 grey"},
+        first.describe(options.note),
+        describe_hardware(torch.device("cpu")),
+        command=options.command,
+    ).save(out := options.out or new_run_folder("overlap") / "overlap.json")
+    for correlation, ours, theirs in pairs[:10]:
+        print(f"{correlation:.3f}  {ours}  {theirs}")
+    print(f"Look at these pairs: plain backgrounds correlate too. The record is {out}")

@@ -1,0 +1,80 @@
+"""seetell probe"""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from helpers.cli.options import add_run_options, new_run_folder, positive
+from helpers.convnet.classifier import Classifier
+from helpers.convnet.loading import load_model, load_snapshots
+from helpers.core.checkpoints import weights_fingerprint
+from helpers.core.device import describe_hardware, device_of, precision_name
+from helpers.core.records import Record
+from helpers.datasets.decoding import stream_squares
+from helpers.datasets.folders import PhotoSet, photo_folder
+from helpers.datasets.sources import locate
+from helpers.probes.dependence import dependence
+from helpers.probes.evolution import nearness
+from helpers.probes.top import top_activations
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("what", choices=("top", "evolution", "occlusion"), help="for Figs 2, 4 and 6")
+    add("data", help="a folder of photos, or a data set's name")
+    add("--split", choices=("train", "val"), help="only this subfolder")
+    add("--only", nargs="+", metavar="NAME", help="only these photos, named without their suffix")
+    add("--most", type=positive, help="a random sample of this many photos")
+    add("--model", default="zfnet", help="zfnet (default), vgg16, a checkpoint or a run's folder")
+    add("--fit", choices=("crop", "squash"), help="how `top` squares (default: the model's way)")
+    add("--out", help="the index's or record's file (default: one under ./runs/)")
+    add_run_options(parser, precision="float32")
+
+
+def run(options: Namespace) -> None:
+    if options.what != "top" and (options.fit or options.precision != "float32"):
+        raise ValueError("--fit and --precision are for `probe top` only.")
+    folder, name = locate(options.data)
+    if options.split:
+        folder, name = folder / options.split, f"{name} {options.split}"
+    photos = photo_folder(folder, name)
+    if options.only:
+        photos = photos.subset(photos.paths.index(photos.find(stem)) for stem in options.only)
+    photos = photos.sample(options.most or len(photos), options.seed)
+    model = load_model(options.model, options.device)
+    hardware, data = describe_hardware(device_of(model)), photos.describe(options.note)
+    precision = precision_name(options.precision, device_of(model))
+
+    if options.what == "top":
+        out = options.out or new_run_folder("top") / "index.safetensors"
+        index = top_activations(model, photos, fit=options.fit, precision=options.precision)
+        index.save(out, command=options.command, data=data, hardware=hardware, precision=precision)
+        print(f"{index}. The index is {out}")
+        return
+    results: dict[str, Any]
+    if options.what == "evolution":
+        snapshots = load_snapshots(options.model, options.device)
+        results = {"epochs": list(snapshots), "nearness": nearness(snapshots, photos)}
+    else:
+        results = _occlude_each(model, photos)
+    weights, settings = {model.name: weights_fingerprint(model)}, {"precision": precision}
+    Record(
+        options.what, results, settings, data, hardware, options.seed, weights, options.command
+    ).save(out := options.out or new_run_folder(options.what) / f"{options.what}.json")
+    print(f"The record is {out}")
+
+
+def _occlude_each(model: Classifier, photos: PhotoSet) -> dict[str, Any]:
+    """Fig. 6's numbers for each photo, following the model's own answer."""
+    steps, files, results = model.preprocessing, photos.files, {}
+    for (n,), squares in stream_squares(photos, steps, 1, "occluding"):
+        row = dependence(model, steps.normalise(steps.centre(squares).to(device_of(model))))
+        results[files[n]] = {
+            "answer": model.class_names[row.label],
+            "square": {"size": row.result.size, "stride": row.result.stride},
+            "channel": row.channel,
+            "summary": {key: round(value, 4) for key, value in row.summary().items()},
+            "map_lowest_at": row.centre_of_lowest(row.activity),
+            "class_lowest_at": row.centre_of_lowest(row.probability),
+            "winners": row.winners(),
+        }
+    return results

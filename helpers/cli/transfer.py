@@ -1,0 +1,152 @@
+"""seetell transfer"""
+
+import csv
+import json
+import statistics
+import sys
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from helpers.cli.options import add_run_options, new_run_folder, positive
+from helpers.convnet.loading import load_model, save_model
+from helpers.convnet.tables import SCRATCH_FOLDS, Cell, paper_cells, table_rows
+from helpers.convnet.transfer import Protocol, fit_classifier, scratch_settings, transfer_to_voc
+from helpers.core.checkpoints import weights_fingerprint
+from helpers.core.device import describe_hardware, pick_device, precision_name
+from helpers.core.files import writing
+from helpers.core.records import Record
+from helpers.datasets.folders import PhotoSet, train_and_val
+from helpers.datasets.sources import locate
+from helpers.datasets.voc import is_voc, voc_split
+
+Rows = list[dict[str, Any]]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", nargs="+", help="folders of classes, or caltech101, caltech256, voc2012, bundled")
+    add("--model", nargs="+", help="vgg16 (default), zfnet, dinov2, scratch or a checkpoint")
+    add("--per-class", nargs="+", type=positive, help="training photos a class (default: 30)")
+    add("--layers", nargs="+", type=positive, default=[None], help="default: the top one")
+    add("--classifier", nargs="+", choices=("softmax", "svm"), default=["softmax"])
+    add("--folds", type=positive, default=5)
+    add("--test-per-class", type=positive, default=50, help="at most this many (default: 50)")
+    add("--tables", action="store_true", help="all of the paper's Tables 3-6 and Fig. 7")
+    add("--save", metavar="FILE", help="also fit a softmax to every photo, and save that model")
+    add("--json", action="store_true", help="print JSON: the last row, and all of them in 'rows'")
+    add("--out", metavar="FOLDER", help="for the records and CSV (default: one under ./runs/)")
+    add_run_options(parser)
+
+
+def run(options: Namespace) -> None:
+    everything = ["zfnet", "vgg16", "dinov2", "scratch"]
+    options.model = options.model or (everything if options.tables else ["vgg16"])
+    sets = [locate(data) for data in options.data]
+    if len({name for _, name in sets}) < len(sets):
+        raise ValueError("Two of the folders have the same name, so their records would too.")
+    if options.save:
+        _check_saving(options, [folder for folder, _ in sets])
+    out = Path(options.out) if options.out else new_run_folder("transfer")
+    rows: Rows = []
+    for folder, name in sets:
+        if is_voc(folder):
+            photos, found = voc_split(folder, "val")[0], _voc_rows(folder, options)
+        else:
+            photos = train_and_val(folder, name)[0]
+            found = _class_rows(photos, options)
+        _write(found, photos, out / f"transfer-{name.replace(' ', '-')}", options)
+        rows += [{"data": name, **row} for row in found]
+    print(f"Records and CSV are in {out}", file=sys.stderr)
+    if options.save:
+        model = load_model(options.model[0], options.device)
+        save_model(
+            fit_classifier(model, photos, options.layers[-1], options.precision), options.save
+        )
+        print(f"Open the classifier with load_model({options.save!r}).", file=sys.stderr)
+    if options.json:
+        print(json.dumps({**rows[-1], "rows": rows}))
+
+
+def _check_saving(options: Namespace, folders: list[Path]) -> None:
+    if len(folders) > 1 or is_voc(folders[0]) or len(options.model) > 1:
+        raise ValueError("--save takes one folder of classes and one model.")
+    if options.model[0] in ("scratch", "dinov2"):
+        raise ValueError("--save takes zfnet, vgg16 or a checkpoint as the model.")
+    if Path(options.save).exists():
+        raise FileExistsError(f"{options.save} exists. Choose another name.")
+
+
+def _say(line: str, options: Namespace) -> None:
+    print(line, file=sys.stderr if options.json else sys.stdout, flush=True)
+
+
+def _class_rows(photos: PhotoSet, options: Namespace) -> Rows:
+    sizes = options.per_class or [60 if options.tables and "256" in photos.name else 30]
+    _say(f"{photos}. Mean per-class accuracy ± standard deviation over folds:", options)
+    rows = []
+    for model in options.model:
+        protocol = Protocol(1, options.folds, options.test_per_class, options.seed)
+        if options.tables:
+            cells = paper_cells(model, max(sizes))
+            if model == "scratch":
+                protocol = replace(protocol, folds=min(protocol.folds, SCRATCH_FOLDS))
+        elif model == "scratch":
+            cells = [Cell(size) for size in sizes]
+        else:
+            cells = [Cell(*cell) for cell in product(sizes, options.layers, options.classifier)]
+        for row in table_rows(model, photos, cells, protocol, options.precision, options.device):
+            rows.append(row)
+            how = f", {row['classifier']} on layer {row['layer']}" if row["layer"] else ""
+            scores = f"{row['mean']:.1f} ± {row['std']:.1f}%"
+            _say(f"  {row['model']}{how}, {row['per_class']} a class: {scores}", options)
+    return rows
+
+
+def _voc_rows(folder: Path, options: Namespace) -> Rows:
+    rows = []
+    for name in (name for name in options.model if name != "scratch"):
+        model = load_model(name, options.device)
+        scores = {
+            c: round(ap, 2) for c, ap in transfer_to_voc(model, folder, options.precision).items()
+        }
+        mean = round(statistics.mean(scores.values()), 2)
+        rows.append(
+            {"model": model.name, "weights": weights_fingerprint(model), "mean": mean} | scores
+        )
+        _say(f"{model.name} on VOC val: mean average precision {mean}%", options)
+    if not rows:
+        raise ValueError("VOC has no from-scratch control. Name a pretrained model.")
+    return rows
+
+
+def _write(rows: Rows, photos: PhotoSet, stem: Path, options: Namespace) -> None:
+    device = pick_device(options.device)
+    settings = {
+        "classes": len(photos.class_names),
+        "test_per_class": options.test_per_class,
+        "precision": precision_name(options.precision, device),
+    } | ({"scratch": scratch_settings()} if "scratch" in options.model else {})
+    Record(
+        "transfer",
+        {"rows": rows},
+        settings,
+        photos.describe(options.note),
+        describe_hardware(device),
+        options.seed,
+        {row["model"]: row["weights"] for row in rows},
+        options.command,
+    ).save(f"{stem}.json")
+    flat = [
+        {key: value for key, value in row.items() if not isinstance(value, list)}
+        | {f"fold_{n}": value for n, value in enumerate(row.get("folds", []), start=1)}
+        for row in rows
+    ]
+    with writing(f"{stem}.csv") as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(
+            file, list({key: None for row in flat for key in row}), lineterminator="\n"
+        )
+        writer.writeheader()
+        writer.writerows(flat)

@@ -1,0 +1,25 @@
+"""Contrast normalisation: the values of `nn.LocalResponseNorm`, sooner."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def contrast_norm(x: Tensor, norm: nn.LocalResponseNorm) -> Tensor:
+    """x / (k + α · mean of x² over neighbouring maps)^β, for N×C×H×W.
+
+    Summing neighbours is a 1×1 convolution with a banded matrix. PyTorch's own layer pads the
+    maps and pools them in 3-D, which takes many times as long.
+    """
+    maps = x.shape[1]
+    band = x.new_full((maps, maps), norm.alpha / norm.size)
+    band = band.triu(-(norm.size // 2)).tril((norm.size - 1) // 2)
+    energy = F.conv2d(x * x, band[:, :, None, None], x.new_full((maps,), norm.k))
+    if norm.beta == 0.75:  # two square roots cost far less than one power
+        root = energy.rsqrt()
+        return x * (root * root.sqrt())
+    return x * energy.pow(-norm.beta)
+
+
+class ContrastNorm(nn.LocalResponseNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return contrast_norm(input, self)

@@ -1,0 +1,108 @@
+"""A frozen net's activations as features: extracted once, then cached."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from helpers.convnet.classifier import Classifier
+from helpers.core.caches import recall, remember
+from helpers.core.checkpoints import weights_fingerprint
+from helpers.core.device import Precision, computing_in, device_of, precision_name
+from helpers.datasets.decoding import readable, stream_squares
+from helpers.datasets.folders import PhotoSet
+from helpers.datasets.preprocessing import Preprocessing
+
+LARGEST_MAP = 6  # unpooled, VGG-16's first layer would take 28 GB for Caltech-101
+
+
+class UnitLength(nn.Module):
+    """Scale each row to length 1, so that one regularisation strength suits every layer."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.normalize(x.float())
+
+
+def whole_photo(steps: Preprocessing) -> Preprocessing:
+    """Squash all of the photo into the input. A central crop would behead a giraffe."""
+    mean = None if steps.mean_image is None else steps.centre(steps.mean_image)
+    return replace(steps, resize=steps.size, fit="squash", mean_image=mean)
+
+
+def readout(output: Tensor) -> dict[str, nn.Module]:
+    """The layers that turn outputs like this one into features: N×C×h×w or N×D -> N×D."""
+    layers: dict[str, nn.Module] = {}
+    if output.dim() == 4:
+        if (side := output.shape[2]) > LARGEST_MAP:
+            stride = side // LARGEST_MAP  # a plain pool: MPS has no uneven adaptive one
+            layers["shrink"] = nn.MaxPool2d(side - (LARGEST_MAP - 1) * stride, stride)
+        layers["flatten"] = nn.Flatten()
+    return layers | {"unit_length": UnitLength()}
+
+
+@torch.no_grad()
+def with_new_head(
+    model: Classifier, layer: str, class_names: Sequence[str], name: str
+) -> Classifier:
+    """The model as far as `layer` (sharing its weights), then an untrained softmax."""
+    layers: dict[str, nn.Module] = dict(model.up_to(layer).named_children())
+    size, device = model.preprocessing.size, device_of(model)
+    output = nn.Sequential(*layers.values())(torch.zeros(1, 3, size, size, device=device))
+    top = readout(output)
+    width = nn.Sequential(*top.values())(output).shape[1]
+    top["output"] = nn.utils.skip_init(nn.Linear, width, len(class_names), device=device)
+    new = Classifier(layers | top, class_names, whole_photo(model.preprocessing), name)
+    new.blueprint = model.blueprint | {"up_to": layer, "new_head": True}
+    return new.eval()
+
+
+@dataclass
+class Features:
+    photos: PhotoSet  # those that could be read
+    layers: dict[int, Tensor]  # layer number -> N×D, float16, each row of length 1
+    weights: str  # the fingerprint of the model that made them
+
+
+def extract(
+    model: Classifier,
+    photos: PhotoSet,
+    layers: Sequence[int] = (),
+    precision: Precision = "fastest",
+) -> Features:
+    """Features after each of these layers (the top one by default), in one pass."""
+    layers = list(layers) or [max(model.ends)]
+    if unknown := [n for n in layers if n not in model.ends]:
+        raise ValueError(f"{model.name} has layers {list(model.ends)}, and no layer {unknown[0]}.")
+    weights = weights_fingerprint(model)
+    key = [model.identity(weights), photos.version(), precision_name(precision, device_of(model))]
+    stored = {n: found[0] for n in layers if (found := recall("features", [key, n]))}
+    if missing := [n for n in layers if n not in stored]:
+        for n, tensors in _extract(model, photos, missing, precision).items():
+            remember("features", [key, n], (tensors, {}))
+            stored[n] = tensors
+    kept = readable(photos, stored[layers[0]]["kept"].tolist(), warn=not missing)
+    return Features(kept, {n: stored[n]["features"] for n in layers}, weights)
+
+
+@torch.no_grad()
+def _extract(
+    model: Classifier, photos: PhotoSet, layers: list[int], precision: Precision
+) -> dict[int, dict[str, Tensor]]:
+    steps, device = whole_photo(model.preprocessing), device_of(model)
+    wanted = {model.ends[n]: n for n in layers}
+    found: dict[int, Tensor] = {}
+    kept: list[int] = []
+    with computing_in(precision, device):
+        for indices, squares in stream_squares(photos, steps, 32, f"{model.name} features"):
+            x = steps.normalise(squares.to(device))
+            for name, output in model.eval().stream(x, list(wanted)):
+                rows = nn.Sequential(*readout(output).values())(output)
+                if not kept:
+                    found[wanted[name]] = torch.empty(len(photos), rows.shape[1], dtype=torch.half)
+                found[wanted[name]][len(kept) : len(kept) + len(rows)] = rows
+            kept += indices
+    return {
+        n: {"features": rows[: len(kept)], "kept": torch.tensor(kept)} for n, rows in found.items()
+    }

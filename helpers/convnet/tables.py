@@ -1,0 +1,82 @@
+"""Whole tables of transfer scores. Each row is cached, so a stopped table goes on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from helpers.convnet.features import extract
+from helpers.convnet.heads import STRENGTHS, Head
+from helpers.convnet.loading import load_model
+from helpers.convnet.transfer import Protocol, Score, from_scratch, scratch_settings, transfer
+from helpers.core.caches import recall, remember
+from helpers.core.device import Precision, pick_device, precision_name
+from helpers.datasets.folders import PhotoSet
+
+SCRATCH_FOLDS = 2  # in the paper's tables; each one is a training run
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One number of a table."""
+
+    per_class: int
+    layer: int | None = None  # the top one
+    head: Head = "softmax"
+
+
+def paper_cells(model: str, largest: int) -> list[Cell]:
+    """What Tables 3, 4 and 6 and Fig. 7 ask of a model, up to `largest` photos a class."""
+    sizes = [n for n in (1, 2, 3, 5, 10, 15, 30, 45, 60) if n < largest] + [largest]
+    if model == "scratch":
+        return [Cell(n) for n in sizes if n >= min(15, largest)]
+    curve = [Cell(n) for n in sizes]
+    if model == "dinov2":  # a transformer has no layers 1-7 to compare
+        return curve
+    return [*curve, Cell(largest, 5), *(Cell(largest, n, "svm") for n in (1, 2, 3, 4, 5, 7))]
+
+
+def table_rows(
+    model: str,
+    photos: PhotoSet,
+    cells: Sequence[Cell],
+    protocol: Protocol,
+    precision: Precision = "fastest",
+    device: str | None = None,
+) -> Iterator[dict[str, Any]]:
+    """Score each cell for "scratch" or for anything that `load_model` takes."""
+    replace(protocol, per_class=max(cell.per_class for cell in cells)).splits(photos)  # fail early
+    key: list[Any] = [photos.version(), precision_name(precision, pick_device(device))]
+    if model == "scratch":
+        name, weights, features, top = "ZFNet from scratch", "random", None, None
+        key.append(scratch_settings())
+    else:
+        net = load_model(model, device)
+        top = max(net.ends)
+        features = extract(net, photos, sorted({cell.layer or top for cell in cells}), precision)
+        name, weights = net.name, features.weights
+        key += [net.identity(weights), STRENGTHS]
+    for cell in cells:
+        cell = replace(cell, layer=cell.layer or top)
+        this = replace(protocol, per_class=cell.per_class)
+        row_key = [key, photos.labels, asdict(cell), asdict(this)]
+        if stored := recall("scores", row_key):
+            score = Score(stored[1]["folds"], stored[0]["confusion"], stored[1]["strengths"])
+        else:
+            if features is None:
+                score = from_scratch(photos, this, precision, device)
+            else:
+                score = transfer(features, this, cell.layer, cell.head)
+            numbers = {"folds": score.folds, "strengths": score.strengths}
+            remember("scores", row_key, ({"confusion": score.confusion}, numbers))
+        yield {
+            "model": name,
+            "weights": weights,
+            "layer": cell.layer,
+            "classifier": cell.head,
+            "per_class": cell.per_class,
+            "mean": round(score.mean, 2),
+            "std": round(score.std, 2),
+            "folds": score.folds,
+            "strengths": score.strengths,
+            "worst": score.worst(photos.class_names) if cell == Cell(cell.per_class, top) else [],
+        }

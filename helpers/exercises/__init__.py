@@ -1,0 +1,17 @@
+"""Self-checks: `check("softmax", my_softmax)` says whether an answer is right, and if not, why."""
+
+from typing import Any
+
+from helpers.exercises import comparing, looking, network
+from helpers.exercises.checking import Function, Prediction, Verdict
+
+__all__ = ["EXERCISES", "check"]
+
+EXERCISES: dict[str, Function | Prediction] = network.CHECKS | looking.CHECKS | comparing.CHECKS
+
+
+def check(name: str, answer: Any) -> Verdict:
+    """Judge an answer. A wrong one never raises, so that Run All goes on."""
+    if name not in EXERCISES:
+        raise ValueError(f"There is no exercise {name!r}. There are: {', '.join(EXERCISES)}.")
+    return EXERCISES[name].judge(answer)

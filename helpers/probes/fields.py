@@ -1,0 +1,120 @@
+"""Receptive fields: which pixels can reach a unit."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from helpers.probes.chain import Chain, Pair, Reach, chain, depth_of, reach_of
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Field:
+    """Unit (0, 0) sees `size` pixels from `start`; its neighbours' fields are `step` away."""
+
+    size: Pair = (1, 1)
+    step: Pair = (1, 1)
+    start: Pair = (0, 0)  # negative where the field begins in the padding
+
+    def then(self, reach: Reach) -> "Field":
+        """The field one layer further up."""
+        (height, width), (down, across), (top, left) = self.size, self.step, self.start
+        return Field(
+            (height + (reach.extent[0] - 1) * down, width + (reach.extent[1] - 1) * across),
+            (down * reach.stride[0], across * reach.stride[1]),
+            (top - reach.padding[0] * down, left - reach.padding[1] * across),
+        )
+
+    def box(self, position: Pair) -> Box:
+        """The pixels of the unit at (row, column). Near a border it overhangs the image."""
+        top, left = (self.start[a] + self.step[a] * int(position[a]) for a in (0, 1))
+        return Box(top, left, *self.size)
+
+    def nearest(self, pixel: Pair, shape: tuple[int, ...]) -> Pair:
+        """The unit of an h×w map whose field is centred nearest this (row, column)."""
+        steps = ((pixel[a] - self.start[a] - (self.size[a] - 1) / 2) / self.step[a] for a in (0, 1))
+        row, column = (
+            min(max(round(n), 0), side - 1) for n, side in zip(steps, shape, strict=True)
+        )
+        return row, column
+
+
+def reaches(layers: Chain) -> list[Reach]:
+    found = []
+    for name, layer in layers:
+        if (reach := reach_of(layer)) is None:
+            raise ValueError(f"{name} ({type(layer).__name__}) has no local receptive field.")
+        found.append(reach)
+    return found
+
+
+def receptive_field(model: nn.Module, layer: str) -> Field:
+    layers = chain(model)
+    field = Field()
+    for reach in reaches(layers[: depth_of(layers, layer)]):
+        field = field.then(reach)
+    return field
+
+
+def map_shapes(layers: Chain, shape: tuple[int, ...]) -> list[tuple[int, int, int]]:
+    """The C×H×W after each of these local layers, for an input of this C×H×W."""
+    maps, *sides = shape
+    shapes = []
+    for (_, layer), reach in zip(layers, reaches(layers), strict=True):
+        maps = layer.out_channels if isinstance(layer, nn.Conv2d) else maps
+        for a in (0, 1) if getattr(layer, "padding", None) != "same" else ():
+            spare = sides[a] + 2 * reach.padding[a] - reach.extent[a]
+            count = spare // reach.stride[a] + 1
+            # Rounding up adds a window, unless it would begin beyond the map.
+            overhangs = getattr(layer, "ceil_mode", False) and spare % reach.stride[a] > 0
+            sides[a] = count + (overhangs and count * reach.stride[a] < sides[a] + reach.padding[a])
+        shapes.append((maps, sides[0], sides[1]))
+    return shapes
+
+
+def crop(picture: Tensor, box: Box, fill: float = 0) -> Tensor:
+    """…×H×W -> …×height×width, with `fill` wherever the box overhangs."""
+    out = picture.new_full((*picture.shape[:-2], box.height, box.width), fill)
+    top, left = max(box.top, 0), max(box.left, 0)
+    inside = picture[..., top : max(box.top + box.height, 0), left : max(box.left + box.width, 0)]
+    rows, columns = inside.shape[-2:]
+    out[..., top - box.top :, left - box.left :][..., :rows, :columns] = inside
+    return out
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    shape: tuple[int, ...]  # of its output, for one photo
+    parameters: int
+    multiplications: int  # for one photo, in convolutions and dense layers
+    field: Field | None  # None once every unit sees everything
+
+
+def summarise(model: nn.Module, shape: tuple[int, ...]) -> list[LayerSummary]:
+    """One line for each layer, given the input's C×H×W. No layer is run."""
+    lines = []
+    field: Field | None = Field()
+    for name, layer in chain(model):
+        reach = reach_of(layer)
+        if isinstance(layer, nn.Flatten):
+            shape = (math.prod(shape),)
+        elif isinstance(layer, nn.Linear):
+            shape = (layer.out_features,)
+        elif len(shape) == 3:
+            (shape,) = map_shapes([(name, layer)], shape)
+        field = field.then(reach) if field and reach else None
+        inputs = (
+            math.prod(layer.weight.shape[1:]) if isinstance(layer, nn.Conv2d | nn.Linear) else 0
+        )
+        count = sum(weight.numel() for weight in layer.parameters())
+        lines.append(LayerSummary(name, shape, count, inputs * math.prod(shape), field))
+    return lines

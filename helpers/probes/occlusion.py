@@ -1,0 +1,180 @@
+"""Occlusion (§4.2): slide a grey square over the photo and watch the answer."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from helpers.core.device import Precision, computing_in
+from helpers.core.progress import progress
+from helpers.probes.chain import (
+    Chain,
+    chain,
+    depth_of,
+    evaluating,
+    is_customised,
+    one_input,
+    reach_of,
+)
+from helpers.probes.forward import run_layer, run_layers
+from helpers.probes.windows import Windows, advance, cut
+
+MAX_POSITIONS = 250_000  # stride 1 on a 500-pixel input
+NUMBERS_AT_ONCE = 16_000_000  # bounds the maps that are held for the layers above the windows
+
+
+@dataclass(frozen=True)
+class Occlusion:
+    """Square (i, j) covers `size` pixels each way from (i·stride, j·stride). All on the CPU."""
+
+    logits: Tensor  # rows×columns×classes
+    clean_logits: Tensor  # classes, with no square
+    size: int
+    stride: int
+    maps: Tensor | None = None  # rows×columns×channels: each of `layer`'s maps, summed
+    clean_maps: Tensor | None = None  # channels
+
+    @property
+    def probabilities(self) -> Tensor:
+        return self.logits.softmax(-1)
+
+
+@torch.no_grad()
+def occlusion(
+    model: nn.Module,
+    x: Tensor,
+    size: int = 50,
+    stride: int = 8,
+    layer: str | None = None,
+    head: Callable[[Tensor], Tensor] | None = None,
+    precision: Precision = "float32",
+) -> Occlusion:
+    """The model's output for each position of a square of zeros (the mean colour) on `x`.
+
+    With `layer`, its maps are followed too. With `head`, that function of a batch of `layer`'s
+    output (N×C×h×w -> N×K) takes the place of everything above the layer.
+    """
+    x = one_input(model, x)
+    grid = _grid(x, size, stride)
+    layers = chain(model)
+    depth = len(layers) if layer is None else depth_of(layers, layer)
+    if head is not None:
+        layers = [*layers[:depth], ("head", _Head(head))]
+    # Windows go as far as the layers are local. The rest, known to us or not, see whole maps.
+    local = next(n for n, step in enumerate([*layers, None]) if not (step and _is_local(step[1])))
+
+    def finish(maps: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output for whole maps; and `layer`'s sums, if it is above the windows."""
+        if layer is None or depth <= local:
+            return run_layers(layers[local:], maps).float().cpu(), None
+        maps = run_layers(layers[local:depth], maps)
+        totals = _totals(maps)
+        return run_layers(layers[depth:], maps).float().cpu(), totals
+
+    with evaluating(layers[-1][1]), evaluating(model), computing_in(precision, x.device):
+        clean = [x.contiguous(memory_format=torch.channels_last)]
+        for _, module in layers[:local]:
+            in_place = getattr(module, "inplace", False)
+            clean.append(run_layer(module, clean[-1].clone() if in_place else clean[-1]))
+        clean_logits, clean_maps = finish(clean[-1].clone(memory_format=torch.contiguous_format))
+        followed = depth if layer is not None and depth <= local else None
+        if followed is not None:
+            clean_maps = _totals(clean[followed])
+        logits = clean_logits.new_empty(grid.shape[0] * grid.shape[1], *clean_logits.shape[1:])
+        sums = None if clean_maps is None else clean_maps.repeat(len(logits), 1)
+        cells = [maps[0].permute(1, 2, 0).contiguous() for maps in clean]
+
+        # An unknown convolutional layer above can make maps of any size, so it gets few at once.
+        dense = any(isinstance(module, nn.Flatten) for _, module in layers[local : local + 2])
+        at_once = max(1, min(NUMBERS_AT_ONCE // cells[-1].numel(), 1024 if dense else 16))
+        with progress(len(logits), "occluding", "squares") as bar:
+            for blocks in _batches(grid, cells, size, at_once):
+                wholes = []
+                for block in blocks:
+                    corners = (
+                        torch.stack([block // grid.shape[1], block % grid.shape[1]], 1) * stride
+                    )
+                    windows, change = _occlude(layers[:local], cells, corners, size, followed)
+                    wholes.append(windows.over(cells[-1]))
+                    if sums is not None and change is not None:
+                        sums[block] += change
+                    bar.update(len(block))
+                squares = torch.cat(blocks)
+                logits[squares], totals = finish(torch.cat(wholes).contiguous())
+                if sums is not None and totals is not None:
+                    sums[squares] = totals
+
+    if sums is None or clean_maps is None:
+        return Occlusion(logits.unflatten(0, grid.shape), clean_logits[0], size, stride)
+    logits, sums = logits.unflatten(0, grid.shape), sums.unflatten(0, grid.shape)
+    return Occlusion(logits, clean_logits[0], size, stride, sums, clean_maps[0])
+
+
+class _Head(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.function(maps)
+
+
+def _is_local(layer: nn.Module) -> bool:
+    return reach_of(layer) is not None and not is_customised(layer)
+
+
+def _totals(maps: Tensor) -> Tensor:
+    """N×C×… -> N×C."""
+    return maps.float().reshape(*maps.shape[:2], -1).sum(2).cpu()
+
+
+def _grid(x: Tensor, size: int, stride: int) -> Tensor:
+    """The squares' numbers, rows×columns."""
+    height, width = x.shape[2:]
+    if size != int(size) or not 1 <= size <= min(height, width):
+        raise ValueError(f"size must be a whole number from 1 to {min(height, width)}, not {size}.")
+    if stride != int(stride) or stride < 1:
+        raise ValueError(f"stride must be a whole number above 0, not {stride}.")
+    rows, columns = (height - size) // stride + 1, (width - size) // stride + 1
+    if rows * columns > MAX_POSITIONS:
+        raise ValueError(
+            f"{rows * columns:,} positions is over the limit, {MAX_POSITIONS:,}. Raise the stride."
+        )
+    return torch.arange(rows * columns).view(rows, columns)
+
+
+def _batches(grid: Tensor, cells: list[Tensor], size: int, at_once: int) -> Iterator[list[Tensor]]:
+    """Blocks of neighbouring squares, in lists of at most `at_once` squares.
+
+    Neighbours have windows of nearly one size, and near the border those are much smaller.
+    """
+    share = min(1.0, 2 * size**2 / (cells[0].shape[0] * cells[0].shape[1]))
+    numbers = share * max(maps.numel() for maps in cells)  # roughly, in the largest window
+    room = 6_000_000 if cells[0].is_cpu else 200_000_000  # a CPU's cache, or a GPU's appetite
+    side = max(1, math.isqrt(min(at_once, int(room / numbers), 36 if cells[0].is_cpu else 1024)))
+    blocks: list[Tensor] = []
+    for band in grid.tensor_split(math.ceil(grid.shape[0] / side)):
+        for block in band.tensor_split(math.ceil(grid.shape[1] / side), dim=1):
+            if sum(map(len, blocks)) + block.numel() > at_once:
+                yield blocks
+                blocks = []
+            blocks.append(block.flatten())
+    yield blocks
+
+
+def _occlude(
+    layers: Chain, cells: list[Tensor], corners: Tensor, size: int, followed: int | None
+) -> tuple[Windows, Tensor | None]:
+    """The last layer's windows, and how much each sum changed after `followed` layers (P×C)."""
+    squares = cells[0].new_zeros(len(corners), size, size, cells[0].shape[2])
+    windows, change = Windows(squares, corners, corners, corners + size - 1), None
+    for n, (_, layer) in enumerate(layers, start=1):
+        reach = reach_of(layer)
+        assert reach is not None
+        windows = advance(layer, reach, windows, cells[n - 1], cells[n])
+        if n == followed:
+            before = cut(cells[n], windows.corners, windows.values.shape[1:3])
+            change = (windows.values.float() - before).sum((1, 2)).cpu()
+    return windows, change

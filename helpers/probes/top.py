@@ -1,0 +1,254 @@
+"""The strongest activations of every channel over a set of photos (Fig. 2)."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from helpers.convnet.classifier import Classifier
+from helpers.core.caches import Stored, recall, remember
+from helpers.core.checkpoints import load_tensors, save_tensors, weights_fingerprint
+from helpers.core.device import Precision, computing_in, device_of, precision_name
+from helpers.core.paths import PathLike, shipped
+from helpers.datasets.decoding import stream_squares, warn_of_skipped
+from helpers.datasets.folders import PhotoSet
+from helpers.datasets.images import load_image
+from helpers.datasets.preprocessing import Fit, Preprocessing
+from helpers.probes.chain import chain, depth_of, evaluating
+from helpers.probes.deconvnet import Method, project_fields
+from helpers.probes.fields import crop, reaches, receptive_field
+from helpers.probes.forward import activations
+
+
+class Top(NamedTuple):
+    """One layer's winners, the strongest first, with at most one from each photo."""
+
+    values: Tensor  # channels×k
+    photos: Tensor  # channels×k: indices into the index's photos
+    positions: Tensor  # channels×k×2: row, column
+
+
+@dataclass
+class Gallery:
+    """What some channels' winners look like. A value of 0 means that the channel was silent."""
+
+    layer: str
+    method: Method
+    channels: list[int]
+    values: Tensor  # channels×k
+    projections: Tensor  # channels×k×3×field×field
+    patches: Tensor  # the same shape, uint8
+
+
+def conv_stages(model: Classifier) -> list[str]:
+    """The ReLUs of layers 1-5."""
+    return [name for number, name in model.stages.items() if number <= 5]
+
+
+def clearest_method(model: Classifier) -> Method:
+    """The deconvnet, unless the net is as deep as VGG-16, where it fades to noise (lesson 03)."""
+    depth = sum(isinstance(layer, torch.nn.Conv2d) for layer in model)
+    return "deconvnet" if depth <= 8 else "guided"
+
+
+def peaks(maps: Tensor) -> tuple[Tensor, Tensor]:
+    """Each map's largest value (N×C) and its row and column (N×C×2)."""
+    # A pool over the whole map is much faster than `max` when channels are last.
+    values, cells = torch.nn.functional.max_pool2d_with_indices(maps, maps.shape[2:])
+    cells = cells.flatten(1)
+    return values.flatten(1).float(), torch.stack(
+        [cells // maps.shape[3], cells % maps.shape[3]], 2
+    )
+
+
+def look_at(
+    model: Classifier,
+    xs: Tensor,
+    layer: str,
+    channels: Sequence[int],
+    top: Top,
+    method: Method | None = None,
+) -> Gallery:
+    """Project and crop channels×k winners. `top.photos` are indices into `xs` (N×3×H×W)."""
+    grid, rows, positions = top.values.shape, top.photos.flatten(), top.positions.flatten(0, 1)
+    each = torch.tensor(list(channels)).repeat_interleave(grid[1])
+    method = method or clearest_method(model)
+    projections = project_fields(model, xs[rows], layer, each, positions, method).cpu()
+    field = receptive_field(model, layer)
+    pictures = [model.preprocessing.restore(x[None]).permute(2, 0, 1) for x in xs]
+    boxes = (field.box(position) for position in positions.tolist())
+    patches = torch.stack([crop(pictures[n], box, 128) for n, box in zip(rows, boxes, strict=True)])
+    values = top.values.clamp(min=0)
+    return Gallery(
+        layer,
+        method,
+        list(channels),
+        values,
+        projections.unflatten(0, grid),
+        patches.unflatten(0, grid),
+    )
+
+
+@dataclass(repr=False)
+class Index:
+    """Where each channel fired hardest: file names and positions, and no pixels."""
+
+    model: Classifier
+    photos: PhotoSet  # only those that won something
+    pool: int  # how many were scanned
+    fit: Fit  # how they were made square
+    layers: dict[str, Top]
+
+    def __repr__(self) -> str:
+        return f"{self.model.name}, strongest of the {self.pool:,} in {self.photos.name}"
+
+    def random_channels(self, layer: str, count: int, seed: int = 0) -> list[int]:
+        channels = range(len(self.layers[layer].values))
+        return sorted(random.Random(f"{layer} {seed}").sample(channels, min(count, len(channels))))
+
+    def gallery(
+        self, layer: str, channels: Sequence[int], k: int = 9, method: Method | None = None
+    ) -> Gallery:
+        """Read the winning photos, and project each winner on its receptive field."""
+        if layer not in self.layers:
+            raise ValueError(f"This index has the layers {', '.join(self.layers)}, not {layer!r}.")
+        count = len(self.layers[layer].values)
+        if not channels or not all(0 <= channel < count for channel in channels):
+            raise ValueError(f"{layer} has channels 0 to {count - 1}, not {list(channels)}.")
+        top = Top(*(part[list(channels), :k] for part in self.layers[layer]))
+        needed, rows = top.photos.unique(return_inverse=True)
+        steps = _framing(self.model, self.fit)
+        squares = torch.stack([steps.square(load_image(self.photos.paths[n])) for n in needed])
+        xs = steps.normalise(steps.centre(squares))
+        return look_at(self.model, xs, layer, channels, top._replace(photos=rows), method)
+
+    def save(self, path: PathLike, **notes: Any) -> None:
+        tensors, header = self._stored()
+        save_tensors(path, "index", tensors, header | notes)
+
+    def _stored(self) -> Stored:
+        tensors = {}
+        for layer, top in self.layers.items():
+            tensors[f"{layer}.values"] = top.values
+            tensors[f"{layer}.photos"] = top.photos.int()
+            tensors[f"{layer}.positions"] = top.positions.short()
+        return tensors, {
+            "kind": "top activations",
+            "layers": list(self.layers),
+            "weights": _weights(self.model, list(self.layers)),
+            "files": self.photos.files,
+            "pool": self.pool,
+            "fit": self.fit,
+        }
+
+
+def _framing(model: Classifier, fit: Fit) -> Preprocessing:
+    return replace(model.preprocessing, fit=fit)
+
+
+def _weights(model: Classifier, layers: Sequence[str]) -> str:
+    return weights_fingerprint(model[: max(depth_of(chain(model), name) for name in layers)])
+
+
+def _restore(stored: Stored, model: Classifier, photos: PhotoSet) -> Index:
+    tensors, header = stored
+    layers = {
+        name: Top(
+            tensors[f"{name}.values"],
+            tensors[f"{name}.photos"].long(),
+            tensors[f"{name}.positions"].long(),
+        )
+        for name in header["layers"]
+    }
+    winners = PhotoSet(photos.name, photos.root, [photos.root / name for name in header["files"]])
+    return Index(model, winners, header["pool"], header["fit"], layers)
+
+
+def load_index(name: PathLike, model: Classifier, photos: PhotoSet) -> Index:
+    """A saved index, by its path or a shipped one's name, for the model and photos it is of."""
+    ours = {path.stem: path for path in shipped("data", "results").glob("*.safetensors")}
+    tensors, header = load_tensors(ours.get(str(name), name), "index")
+    if header.get("kind") != "top activations":
+        raise ValueError(f"{name} is not an index of top activations.")
+    known = set(header["layers"]) <= {layer for layer, _ in chain(model)}
+    if not known or header["weights"] != _weights(model, header["layers"]):
+        raise ValueError(f"{name} was made with other weights than those of {model.name}.")
+    if missing := sorted(set(header["files"]) - set(photos.files)):
+        raise ValueError(f"{name} is of other photos: {photos.name} has no {missing[0]}.")
+    return _restore((tensors, header), model, photos)
+
+
+def top_activations(
+    model: Classifier,
+    photos: PhotoSet,
+    layers: Sequence[str] = (),
+    k: int = 9,
+    fit: Fit | None = None,
+    precision: Precision = "float32",
+) -> Index:
+    """The top `k` of every channel of these layers (1-5 by default), in one pass, cached."""
+    if k < 1:
+        raise ValueError("k must be at least 1.")
+    layers, fit = list(layers) or conv_stages(model), fit or model.preprocessing.fit
+    reaches(chain(model)[: max(depth_of(chain(model), name) for name in layers)])  # no dense layers
+    settings = [layers, k, fit, precision_name(precision, device_of(model))]
+    key = [model.identity(_weights(model, layers)), photos.version(), photos.files[:1], settings]
+    if stored := recall("top", key):
+        if stored[1]["skipped"]:
+            warn_of_skipped(stored[1]["skipped"])
+        return _restore(stored, model, photos)
+
+    steps, device = _framing(model, fit), device_of(model)
+    best: dict[str, Top] = {}
+    skipped = set(range(len(photos)))
+    with evaluating(model), computing_in(precision, device):
+        for indices, squares in stream_squares(photos, steps, 16, f"scanning with {model.name}"):
+            skipped -= set(indices)
+            x = steps.normalise(steps.centre(squares).to(device))
+            for name, maps in model.stream(x, layers):
+                values, positions = peaks(maps)
+                who = torch.tensor(indices, device=device).expand(maps.shape[1], -1)
+                best[name] = _merge(
+                    best.get(name), Top(values.T, who, positions.transpose(0, 1)), k
+                )
+
+    best = {name: Top(*(part.cpu().contiguous() for part in best[name])) for name in layers}
+    winners = torch.cat([top.photos.flatten() for top in best.values()]).unique()
+    best = {
+        n: top._replace(photos=torch.searchsorted(winners, top.photos)) for n, top in best.items()
+    }
+    index = Index(model, photos.subset(winners.tolist()), len(photos) - len(skipped), fit, best)
+    tensors, header = index._stored()
+    header["skipped"] = [str(photos.paths[n]) for n in sorted(skipped)]
+    remember("top", key, (tensors, header))
+    return index
+
+
+def _merge(old: Top | None, new: Top, k: int) -> Top:
+    """Keep each channel's best k. Only these are ever held, so memory does not grow."""
+    if old is not None:
+        new = Top(*(torch.cat(pair, dim=1) for pair in zip(old, new, strict=True)))
+    order = new.values.argsort(dim=1, descending=True, stable=True)[:, :k]
+    rows = torch.arange(len(order), device=order.device)[:, None]
+    return Top(*(part[rows, order] for part in new))
+
+
+def look_at_peaks(model: Classifier, x: Tensor, layer: str, channels: Sequence[int]) -> Gallery:
+    """Each channel's strongest activation on one input (1×3×H×W)."""
+    values, positions = peaks(activations(model, x, layer)[layer][:, list(channels)].cpu())
+    top = Top(values.T, torch.zeros(len(channels), 1).long(), positions.transpose(0, 1))
+    return look_at(model, x, layer, channels, top)
+
+
+def excited_by(index: Index, x: Tensor, layer: str, count: int = 4) -> dict[int, float]:
+    """The channels that one input excites most, each with its peak as a share of its record.
+
+    Channels differ in scale, so each is measured against its own best in the index.
+    """
+    values = activations(index.model, x, layer)[layer][0].amax((1, 2)).cpu()
+    records = index.layers[layer].values[:, 0]
+    shares, channels = (values / records).where(records > 0, 0).topk(min(count, len(values)))
+    return dict(zip(channels.tolist(), shares.tolist(), strict=True))

@@ -1,0 +1,23 @@
+"""The lessons' widgets. They work offline, and each shows its own errors."""
+
+from helpers.show.widgets.building import OwnClasses, VariantBuilder
+from helpers.show.widgets.canvas import PhotoCanvas
+from helpers.show.widgets.changing import Landmarker, Mover
+from helpers.show.widgets.exploring import EvolutionPlayer, FeatureExplorer, PhotoFeatures
+from helpers.show.widgets.looking import Augmenter, Classify, MapViewer, Occluder, Projector
+
+__all__ = [
+    "Augmenter",
+    "Classify",
+    "EvolutionPlayer",
+    "FeatureExplorer",
+    "Landmarker",
+    "MapViewer",
+    "Mover",
+    "Occluder",
+    "OwnClasses",
+    "PhotoCanvas",
+    "PhotoFeatures",
+    "Projector",
+    "VariantBuilder",
+]

@@ -1,0 +1,44 @@
+"""The bits of HTML that widgets answer with. Much faster than a figure, and all text is escaped."""
+
+import base64
+import io
+from collections.abc import Iterable
+from html import escape
+
+from PIL import Image, ImageOps
+
+
+def data_uri(image: Image.Image) -> str:
+    if max(image.size) > 1200:
+        image = ImageOps.contain(image, (1200, 1200))
+    kind, buffer = "png" if image.width < 120 else "jpeg", io.BytesIO()
+    image.save(buffer, kind, quality=90)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def tile(image: Image.Image, title: str, width: int = 224) -> str:
+    blocks = "image-rendering:pixelated" if 2 * image.width <= width else ""
+    return (
+        f'<figure style="margin:0;width:{width}px;max-width:100%">'
+        f'<img src="{data_uri(image)}" alt="{escape(title)}" style="width:100%;{blocks}">'
+        f'<figcaption style="line-height:1.3">{escape(title)}</figcaption></figure>'
+    )
+
+
+def bars(values: Iterable[tuple[str, float]], full: float = 1) -> str:
+    rows = "".join(
+        f'<tr><td style="text-align:right">{escape(name)}</td><td style="width:90px">'
+        f'<div style="height:11px;background:#0072B2;width:{min(100, 100 * value / full):.0f}%">'
+        f"</div></td><td>{value:.2f}</td></tr>"
+        for name, value in values
+    )
+    return f'<table style="line-height:1.4">{rows}</table>'
+
+
+def row(*parts: str) -> str:
+    look = "display:flex;flex-wrap:wrap;gap:12px;align-items:flex-start"
+    return f'<div style="{look}">{"".join(parts)}</div>'
+
+
+def note(text: str) -> str:
+    return f'<p style="line-height:1.4;margin:4px 0;max-width:640px">{escape(text)}</p>'

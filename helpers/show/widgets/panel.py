@@ -1,0 +1,102 @@
+"""What every widget shares: controls above an answer, a sign of work, and visible errors."""
+
+from collections.abc import Callable
+from functools import cache
+from html import escape
+from typing import Any
+
+import ipywidgets as ui
+import torch
+
+from helpers.convnet.classifier import Classifier
+from helpers.convnet.loading import load_model
+
+
+class Panel(ui.VBox):
+    """A subclass makes its controls, calls `start`, and answers in `draw`."""
+
+    def start(self, controls: list[Any], canvas: Any = None) -> None:
+        self.answer, self.status = ui.HTML(), ui.HTML()
+        self.error: Exception | None = None
+        self._busy = False
+        body = [self.answer] if canvas is None else [canvas, self.answer]
+        wrap = {"flex_flow": "row wrap", "grid_gap": "4px 12px"}
+        super().__init__([ui.Box(controls, layout=wrap), ui.Box(body, layout=wrap), self.status])
+        with torch.no_grad():
+            self.answer.value = self.draw()  # not guarded: a lesson's test must see this fail
+        for control in controls:
+            if control.has_trait("value"):
+                self.watch(control)
+
+    def watch(
+        self, control: Any, trait: str = "value", first: Callable[[], None] | None = None
+    ) -> None:
+        """Redraw when the trait changes, after calling `first`."""
+        control.observe(lambda _: self.refresh(first), trait)
+
+    def refresh(self, first: Callable[[], None] | None = None) -> None:
+        if self._busy:  # `draw` has adjusted a control itself
+            return
+        self._busy, self.error, self.status.value = True, None, "Working…"
+        try:
+            with torch.no_grad():
+                if first:
+                    first()
+                self.answer.value = self.draw()
+        except Exception as error:  # ipywidgets would hide it in a log that nobody reads
+            self.error, self.answer.value = error, ""
+        finally:
+            self._busy, self.status.value = False, alert(self.error) if self.error else ""
+
+    def draw(self) -> str:
+        """HTML for the controls' present values."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}: run this cell to use the widget."
+
+
+def alert(error: Exception) -> str:
+    look = "border-left:4px solid #D55E00;padding-left:8px;line-height:1.4"
+    return f'<div role="alert" style="{look}">{escape(str(error) or repr(error))}</div>'
+
+
+def slider(name: str, value: float, low: float, high: float, step: float = 1) -> Any:
+    kind = ui.IntSlider if isinstance(step, int) else ui.FloatSlider
+    return kind(
+        value=value, min=low, max=high, step=step, description=name, continuous_update=False
+    )
+
+
+@cache
+def _vgg16() -> Classifier:
+    return load_model("vgg16")
+
+
+class ModelPicker(ui.Dropdown):
+    """The given models, and VGG-16, which is loaded only if it is chosen."""
+
+    def __init__(self, *models: Classifier) -> None:
+        self.models = {model.name: model for model in models}
+        super().__init__(options=list(self.models | {"VGG-16": None}), description="model")
+
+    @property
+    def model(self) -> Classifier:
+        return self.models[self.value] if self.value in self.models else _vgg16()
+
+
+class LayerPicker:
+    """A layer and a channel, which stay valid when the model changes."""
+
+    def __init__(self, layer: int = 5) -> None:
+        options = [(f"layer {n}", n) for n in range(1, 6)]
+        self.layer = ui.Dropdown(options=options, value=layer, description="layer")
+        self.channel = slider("channel", 0, 0, 1)
+        self.controls = [self.layer, self.channel]
+
+    def choice(self, model: Classifier) -> tuple[str, int]:
+        if self.layer.value not in model.stages:
+            raise ValueError(f"{model.name} has no layer {self.layer.value}.")
+        name = model.stages[self.layer.value]
+        self.channel.max = len(model.get_parameter(f"{name.replace('relu', 'conv')}.weight")) - 1
+        return name, self.channel.value
