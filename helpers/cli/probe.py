@@ -23,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("data", help="a folder of photos, or a data set's name")
     add("--split", choices=("train", "val"), help="only this subfolder")
     add("--only", nargs="+", metavar="NAME", help="only these photos, named without their suffix")
+    add("--classes", nargs="+", help="for `occlusion`: each photo's true class, in --only's order")
     add("--most", type=positive, help="a random sample of this many photos")
     add("--model", default="zfnet", help="zfnet (default), vgg16, a checkpoint or a run's folder")
     add("--fit", choices=("crop", "squash"), help="how `top` squares (default: the model's way)")
@@ -55,7 +56,7 @@ def run(options: Namespace) -> None:
         snapshots = load_snapshots(options.model, options.device)
         results = {"epochs": list(snapshots), "nearness": nearness(snapshots, photos)}
     else:
-        results = _occlude_each(model, photos)
+        results = _occlude_each(model, photos, options.classes or [None] * len(photos))
     weights, settings = {model.name: weights_fingerprint(model)}, {"precision": precision}
     Record(
         options.what, results, settings, data, hardware, options.seed, weights, options.command
@@ -63,13 +64,17 @@ def run(options: Namespace) -> None:
     print(f"The record is {out}")
 
 
-def _occlude_each(model: Classifier, photos: PhotoSet) -> dict[str, Any]:
-    """Fig. 6's numbers for each photo, following the model's own answer."""
+def _occlude_each(model: Classifier, photos: PhotoSet, classes: list[Any]) -> dict[str, Any]:
+    """Fig. 6's numbers for each photo, following its class or else the model's answer."""
+    if len(classes) != len(photos):
+        raise ValueError(f"--classes has {len(classes)} names for {len(photos)} photos.")
     steps, files, results = model.preprocessing, photos.files, {}
     for (n,), squares in stream_squares(photos, steps, 1, "occluding"):
-        row = dependence(model, steps.normalise(steps.centre(squares).to(device_of(model))))
+        x = steps.normalise(steps.centre(squares).to(device_of(model)))
+        row = dependence(model, x, classes[n])
         results[files[n]] = {
-            "answer": model.class_names[row.label],
+            "class": model.class_names[row.label],
+            "answer": model.class_names[int(row.result.clean_logits.argmax())],
             "square": {"size": row.result.size, "stride": row.result.stride},
             "channel": row.channel,
             "summary": {key: round(value, 4) for key, value in row.summary().items()},

@@ -81,7 +81,7 @@ CHECKS: dict[str, Function | Prediction] = {
         lambda drops, *square: _spread(drops, *square) / _spread(torch.ones_like(drops), *square),
         "The picture's side is (rows − 1)·stride + size. Keep a sum and a count for each pixel.",
         {
-            "That is the sum. Central pixels lie under more squares, so divide by the count.": _spread
+            "That is the sum. Central pixels lie under more squares: divide by the count.": _spread
         },
     ),
     "cover": Function(

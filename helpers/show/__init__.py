@@ -1,7 +1,7 @@
 """Figures and widgets. They draw what the other packages compute."""
 
 from helpers.show.changes import covered_faces, delta_table, invariance
-from helpers.show.learning import train_live, training_log
+from helpers.show.learning import filter_sizes, train_live, training_log
 from helpers.show.network import (
     answers,
     architecture,
@@ -37,6 +37,7 @@ __all__ = [
     "fig5",
     "fig6",
     "filter_sheet",
+    "filter_sizes",
     "frequencies",
     "images",
     "invariance",

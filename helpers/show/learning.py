@@ -1,13 +1,15 @@
 """Figures of training (lesson 02)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from IPython.display import display
+from torch import Tensor
 
 from helpers.convnet.training import Trainer
 from helpers.core.records import Record
-from helpers.show.page import Picture, draw_lines
+from helpers.show.page import COLOURS, Picture, draw_lines, put, style
+from helpers.show.tiles import filter_sheet
 
 
 def _curves(history: Sequence[dict[str, Any]], epochs: int, caption: str) -> Picture:
@@ -45,3 +47,18 @@ def train_live(trainer: Trainer, redraw_seconds: float = 2) -> None:
                 handle = display(figure, display_id=True)
             else:
                 handle.update(figure)
+
+
+def filter_sizes(runs: Mapping[str, tuple[Tensor, Tensor]], caption: str) -> Picture:
+    """For each run: every filter's RMS (epochs×filters), above its last filters on one scale."""
+    figure = Picture(caption, 3.6 * len(runs), 4.4)
+    grid = figure.subplots(2, len(runs), sharey="row", squeeze=False, height_ratios=(2.3, 1))
+    for (plot, sheet), (name, (sizes, weight)) in zip(grid.T, runs.items(), strict=True):
+        plot.plot(range(1, len(sizes) + 1), sizes, color=COLOURS[0], alpha=0.5, lw=1)
+        plot.axhline(0.1, color=COLOURS[1], ls="--", label="the paper's limit")
+        plot.set_title(name, fontsize=10)
+        plot.locator_params("x", integer=True)
+        style(plot, "epoch", "filter RMS")
+        put(sheet, filter_sheet(weight, shared_scale=True))
+    grid[0, 0].legend(frameon=False)
+    return figure

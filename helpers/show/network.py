@@ -155,8 +155,8 @@ def projections(
 
 def numbers(grids: Mapping[str, Tensor], caption: str) -> Picture:
     """Small H×W tensors with their values written in. Cells that are not zero are shaded."""
-    figure = Picture(caption, 2.4 * len(grids), 2.5)
     widest = max(max(grid.shape) for grid in grids.values())
+    figure = Picture(caption, max(5, 2.4 * len(grids)), max(2.4, 0.38 * widest))
     for axes, (title, grid) in zip(
         figure.subplots(1, len(grids), squeeze=False)[0], grids.items(), strict=True
     ):
