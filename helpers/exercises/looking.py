@@ -80,9 +80,7 @@ CHECKS: dict[str, Function | Prediction] = {
         _drops,
         lambda drops, *square: _spread(drops, *square) / _spread(torch.ones_like(drops), *square),
         "The picture's side is (rows − 1)·stride + size. Keep a sum and a count for each pixel.",
-        {
-            "That is the sum. Central pixels lie under more squares: divide by the count.": _spread
-        },
+        {"That is the sum. Central pixels lie under more squares: divide by the count.": _spread},
     ),
     "cover": Function(
         lambda rng: (torch.randn(1, 3, 12, 15), rng.randint(0, 6), rng.randint(0, 9), 5),

@@ -103,7 +103,7 @@ class Index:
     layers: dict[str, Top]
 
     def __repr__(self) -> str:
-        return f"{self.model.name}, strongest of the {self.pool:,} in {self.photos.name}"
+        return f"{self.model.name} on {self.photos.name} (a pool of {self.pool:,})"
 
     def random_channels(self, layer: str, count: int, seed: int = 0) -> list[int]:
         channels = range(len(self.layers[layer].values))

@@ -22,7 +22,7 @@ def choices(model: Classifier) -> str:
     """A sentence on what the model is able to answer."""
     names = model.class_names
     listed = ", ".join(names) if len(names) <= FEW_CLASSES else f"{len(names):,} classes"
-    return f"{model.name} must choose from: {listed}."
+    return f"The choices open to {model.name}: {listed}."
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ def fig6(rows: Mapping[str, Dependence], index: Index) -> Picture:
     """The five columns of Fig. 6. `index` supplies the map's winners from other photos."""
     first = next(iter(rows.values()))
     caption = (
-        f"Live: {first.model.name}, a {first.result.size}-pixel square at stride "
+        f"Live: {first.model.name}, a square of {first.result.size} pixels at stride "
         f"{first.result.stride}. In (a) the square is where it hurts the class most, and the "
         "dashed "
         "outline where it hurts the map most. In (c) this photo is framed, and the others are the "
@@ -64,7 +64,7 @@ def _projections(axes: Axes, row: Dependence, index: Index) -> None:
     # This photo may be among the winners itself.
     pairs = zip(gallery.projections[0], gallery.patches[0], strict=True)
     others = [tile for tile, patch in pairs if not torch.equal(patch, own.patches[0, 0])]
-    tiles = [stretch(tile) for tile in [own.projections[0, 0], *others[:3]]]
+    tiles = [stretch(tile, 110) for tile in [own.projections[0, 0], *others[:3]]]
     put(axes, mosaic(tiles, 2, 160, gap=4), f"(c) its projections ({own.method})")
     axes.add_patch(Rectangle((1, 1), 158, 158, fill=False, color="black", lw=2))
 

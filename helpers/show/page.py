@@ -7,11 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image
+from torch import Tensor
 
 from helpers.core.files import writing
 from helpers.core.paths import PathLike
@@ -34,7 +36,7 @@ class Picture(Figure):
         for text in self.findobj(Text):  # a file called "$x$" is a name, not a formula
             text.set_parse_math(False)
         with rc_context({"pdf.fonttype": 42}):  # journals refuse the default Type 3 fonts
-            super().savefig(*args, **kwargs)
+            super().savefig(*args, **{"bbox_inches": "tight", "pad_inches": 0.05} | kwargs)
 
     def save(self, path: PathLike) -> Path:
         """Write the figure at print quality. The suffix picks PNG, PDF or SVG."""
@@ -91,9 +93,11 @@ def lines(
 
 def images(pictures: Mapping[str, Any], caption: str, columns: int = 6, side: float = 2) -> Picture:
     """Titled images in a grid. Each is a PIL image, H×W×3 bytes, or an H×W map."""
+    pictures = {k: v.detach().cpu() if isinstance(v, Tensor) else v for k, v in pictures.items()}
     columns = min(columns, len(pictures))
     rows, side = -(-len(pictures) // columns), min(side, 11 / columns)
-    figure = Picture(caption, max(columns * side, 5), rows * (side + 0.25))
+    tallest = max(height / width for height, width, *_ in map(np.shape, pictures.values()))
+    figure = Picture(caption, max(columns * side, 5), rows * (side * tallest + 0.25))
     for n, (title, picture) in enumerate(pictures.items(), start=1):
         put(figure.add_subplot(rows, columns, n), picture, title)
     return figure

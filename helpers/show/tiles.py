@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from matplotlib import colormaps
 from PIL import Image, ImageDraw
 from torch import Tensor
@@ -21,15 +22,17 @@ def seen_by(model: Classifier, x: Tensor) -> Image.Image:
     return Image.fromarray(model.preprocessing.restore(x).numpy())
 
 
-def stretch(projection: Tensor) -> Image.Image:
+def stretch(projection: Tensor, side: int | None = None) -> Image.Image:
     """Signed values (3×H×W) around grey, scaled to their own range. All zeros say "silent"."""
     values = projection.detach().float().cpu()
+    if side and values.shape[2] > side:  # first, because shrinking takes contrast away
+        values = F.interpolate(values[None], (side, side), mode="bilinear", antialias=True)[0]
     sizes = values.abs().flatten()
     sizes = sizes[sizes > 0]
     if not len(sizes):
         return silent(values.shape[2], values.shape[1])
-    # A few extreme pixels would leave all the others grey, so the top 0.3% are clipped.
-    limit = sizes.topk(1 + len(sizes) * 3 // 1000).values[-1]
+    # A few extreme pixels would leave all the others grey, so the top 1% are clipped.
+    limit = sizes.topk(1 + len(sizes) // 100).values[-1]
     return to_image((128 + 127 * values / limit).clamp(0, 255).byte())
 
 
@@ -77,6 +80,6 @@ def nine(gallery: Gallery, row: int, side: int) -> tuple[Image.Image, Image.Imag
     if not fired:
         return silent(3 * side, 3 * side), silent(3 * side, 3 * side)
     blank = [Image.new("RGB", (1, 1), "white")] * (9 - fired)
-    projections = [stretch(tile) for tile in gallery.projections[row, :fired]]
+    projections = [stretch(tile, side) for tile in gallery.projections[row, :fired]]
     patches = [to_image(tile) for tile in gallery.patches[row, :fired]]
     return mosaic(projections + blank, 3, side), mosaic(patches + blank, 3, side)

@@ -62,7 +62,7 @@ class PhotoFeatures(PhotoPanel):
         usual = index.gallery(layer, list(shares), k=2)
         parts = [tile(seen_by(model, x), "the input", 150)]
         for n, (channel, share) in enumerate(shares.items()):
-            tiles = [stretch(here.projections[n, 0]), to_image(here.patches[n, 0])]
+            tiles = [stretch(here.projections[n, 0], 100), to_image(here.patches[n, 0])]
             tiles += [to_image(patch) for patch in usual.patches[n]]
             parts.append(
                 tile(mosaic(tiles, 2, 100), f"channel {channel}: {share:.0%} of its record", 150)

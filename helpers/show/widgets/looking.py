@@ -44,6 +44,7 @@ class MapViewer(PhotoPanel):
         self.reset = ui.Button(description="Strongest unit")
         self.start([*self.subject(photos, start, model), *self.controls(), self.reset], self.canvas)
         self.watch(self.canvas, "point")
+        self.picker.observe(lambda _: setattr(self.canvas, "point", []), "value")
         self.reset.on_click(lambda _: setattr(self.canvas, "point", []))
 
     def controls(self) -> list[Any]:
@@ -120,9 +121,7 @@ class Occluder(PhotoPanel):
     def __init__(self, model: Classifier, photos: PhotoSet, start: Path | None = None) -> None:
         self.canvas = PhotoCanvas(mode="drag", box=[16, 16, 50, 50], fill="rgb(124,116,104)")
         self.side = slider("square", 50, 20, min(110, model.preprocessing.size), 10)
-        self.label = ui.Combobox(
-            description="class", placeholder="type to search; empty: the winner"
-        )
+        self.label = ui.Combobox(description="class", placeholder="type to search")
         self.label.continuous_update = False
         self.tool = ui.Dropdown(
             options=[("drag the square", "drag"), ("draw a box", "draw")], description="tool"

@@ -16,7 +16,7 @@ class Panel(ui.VBox):
     """A subclass makes its controls, calls `start`, and answers in `draw`."""
 
     def start(self, controls: list[Any], canvas: Any = None) -> None:
-        self.answer, self.status = ui.HTML(), ui.HTML()
+        self.answer, self.status = ui.HTML(layout={"flex": "1 1 380px"}), ui.HTML()
         self.error: Exception | None = None
         self._busy = False
         body = [self.answer] if canvas is None else [canvas, self.answer]

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: lab test setup lint lessons
+
+lab: setup  ## open the lessons
+	$(BIN)/seetell lab $(ARGS)
+
+test: setup  ## the package's tests, then every lesson from top to bottom
+	$(BIN)/python -m pytest
+	SEETELL_SCALE=bundled $(BIN)/python -m pytest --nbval-lax --nbval-current-env notebooks/[0-9]*.ipynb
+
+setup: .venv/installed  ## make .venv, with every extra
+
+.venv/installed: pyproject.toml requirements.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lessons: setup  ## run the lessons and store their outputs; ONLY=03 for one of them
+	$(BIN)/python .ci/save_lessons.py notebooks/$(ONLY)*.ipynb

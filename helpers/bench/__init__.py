@@ -1,0 +1,1 @@
+"""`seetell bench`: each job beside its peer, in processes of their own."""

@@ -1,0 +1,109 @@
+"""Against a server of our own, on this machine."""
+
+import hashlib
+import io
+import tarfile
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import huggingface_hub
+import pytest
+
+from helpers.convnet.pretrained import hub_weights
+from helpers.core.paths import data_root
+from helpers.datasets.sources import Source, fetch
+
+
+def tar_of(name):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
+        member = tarfile.TarInfo(name)
+        member.size = 5
+        tar.addfile(member, io.BytesIO(b"photo"))
+    return buffer.getvalue()
+
+
+ARCHIVE = tar_of("pets/cat/1.jpg")
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """serve(archive, *replies) is a Source whose server gives these (status, body) in turn."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    queue = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, body = queue.pop(0)
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    def source(archive, *replies, name="pets.tar", inner=""):
+        queue.extend(replies)
+        url = f"http://127.0.0.1:{server.server_port}/{name}"
+        return Source("sets/pets", url, hashlib.md5(archive).hexdigest(), inner)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield source
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        ((404, b""), "404"),
+        ((503, b""), "503"),
+        ((200, b"<html>"), "MD5"),
+        ((200, ARCHIVE[:600]), "MD5"),
+    ],
+    ids=["missing", "busy", "page", "cut"],
+)
+def test_a_failed_download_leaves_nothing_and_a_retry_recovers(serve, reply, cause):
+    source = serve(ARCHIVE, reply, (200, ARCHIVE))
+    with pytest.raises(ConnectionError, match=f"(?s){cause}.*save it as"):
+        fetch(source)
+    assert not (data_root() / "sets").exists()
+    for _ in range(2):  # the second time, the server has no reply left and is not asked
+        assert (fetch(source) / "cat/1.jpg").read_bytes() == b"photo"
+
+
+def test_an_archive_placed_by_hand_is_checked_used_and_kept(serve):
+    data_root().mkdir()
+    (archive := data_root() / "pets.tar").write_bytes(ARCHIVE[:600])
+    with pytest.raises(ValueError, match="not the publisher's whole file"):
+        fetch(serve(ARCHIVE))
+    archive.write_bytes(ARCHIVE)
+    assert (fetch(serve(ARCHIVE)) / "cat/1.jpg").exists() and archive.exists()
+
+
+def test_an_archive_inside_a_zip_as_caltech_101_comes(serve):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as outer:
+        outer.writestr("outer/inner.tar", ARCHIVE)
+    source = serve(
+        buffer.getvalue(), (200, buffer.getvalue()), name="a.zip", inner="outer/inner.tar"
+    )
+    assert (fetch(source) / "cat/1.jpg").exists()
+
+
+def test_an_archive_cannot_write_outside_its_folder(serve, tmp_path):
+    archive = tar_of("../../outside.jpg")
+    with pytest.raises(ValueError, match="Could not unpack"):
+        fetch(serve(archive, (200, archive)))
+    assert not list(tmp_path.rglob("outside.jpg"))
+
+
+def test_without_the_hub_it_says_what_to_fetch_and_where_to_put_it(monkeypatch, capsys):
+    def offline(*_):
+        raise OSError("no network")
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    with pytest.raises(ConnectionError, match="vgg16.safetensors"):
+        hub_weights("vgg16")
+    assert "553 MB" in capsys.readouterr().err
+    (by_hand := data_root() / "models/vgg16.safetensors").parent.mkdir(parents=True)
+    by_hand.touch()
+    assert hub_weights("vgg16") == by_hand
