@@ -138,3 +138,9 @@ def test_dependence_follows_the_strongest_map_and_a_named_class(zfnet, church):
 def test_bad_arguments_are_explained(zfnet, x, size, stride, message):
     with pytest.raises(ValueError, match=message):
         occlusion(zfnet, x, size, stride)
+
+
+def test_a_square_so_large_that_each_is_done_alone():
+    net = nn.Sequential(nn.Conv2d(3, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(56), nn.Flatten())
+    x = torch.randn(1, 3, 224, 224)
+    assert_close(occlusion(net, x, 112, 56).logits, plain(net, x, 112, 56))

@@ -111,10 +111,11 @@ def test_strays_are_no_photos_and_broken_files_are_named_every_time(classes):
         assert torch.equal(decoded.squares[-1], last)
 
 
-def test_an_edited_photo_is_decoded_again(classes):
+def test_an_edited_photo_is_decoded_again_in_place_of_the_old(classes, tmp_path):
     decode(class_folder(classes), Preprocessing(32, 36))
     Image.new("RGB", (50, 50)).save(find_photos(classes)[0])
     assert not decode(class_folder(classes), Preprocessing(32, 36)).squares[0].any()
+    assert len(list(tmp_path.glob("cache/decoded/*.bytes"))) == 1
 
 
 def test_folders_that_are_no_set_of_classes(classes):
@@ -138,3 +139,31 @@ def test_every_bundled_photo_has_its_credit():
     photos = bundled_photos()
     assert len(photos) >= 200 and sorted(credits()) == sorted(photos.files)
     assert all(row[key] for row in credits().values() for key in ("author", "source", "licence"))
+
+
+def test_a_faulty_exif_tag_does_not_spoil_the_photo(photo):
+    exif = Image.Exif()
+    exif[0x0112], exif[0x0128] = 6, 2
+    unit_as_number, unit_as_text = b"\x01\x28\x00\x03", b"\x01\x28\x00\x02"
+    assert unit_as_number in (tags := exif.tobytes())
+    photo.transpose(STORED_AS[6]).save(
+        "a.jpg", exif=tags.replace(unit_as_number, unit_as_text), quality=95
+    )
+    assert difference(load_image("a.jpg"), photo) < 6
+
+
+@pytest.mark.parametrize("held", ["val", "valid", "Test"])
+def test_split_folders_are_not_taken_for_classes(classes, tmp_path, held):
+    (root := tmp_path / "set").mkdir()
+    for part in ("train", held):
+        (root / part).symlink_to(classes)
+    (classes / "runs").mkdir()
+    assert [photos.class_names for photos in train_and_val(root)] == [
+        ["birds", "fish", "windmills"]
+    ] * 2
+
+
+def test_a_link_to_nowhere_is_named_and_skipped(classes):
+    (classes / "fish" / "gone.jpg").symlink_to("nowhere.jpg")
+    with pytest.warns(UserWarning, match="gone.jpg"):
+        assert len(decode(class_folder(classes), Preprocessing(32, 36)).squares) == 18

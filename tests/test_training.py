@@ -119,6 +119,8 @@ def test_a_run_never_overwrites_another(classes):
         train(trainer_for(classes), classes)
     with FileLock("run/.lock"), pytest.raises(FileExistsError, match="Another process"):
         train(trainer_for(classes), "run")
+    val = class_folder(classes).sample(7)  # a finished run is only scored again
+    assert train(trainer_for(classes), "run", val).results["val"]["photos"] == 7
     assert Path("run/model.safetensors").read_bytes() == before
 
 

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
 from torch.testing import assert_close
 
-from helpers import load_image, load_model, occlusion, project
+from helpers import load_image, load_model, occlusion, project, show
 from helpers.cli import main
 from helpers.convnet.features import Features, extract
 from helpers.convnet.heads import classify, fit_softmax
@@ -117,6 +117,8 @@ def test_the_tables_command(classes):
         lines = list(csv.DictReader(file))
     assert [float(line["fold_2"]) for line in lines] == [row["folds"][1] for row in rows]
     assert len(rows) == 9 + 2 + 1 and rows[-2]["mean"] > 85
+    curve = show.learning_curve(load_record("out/transfer-classes.json")).axes[0].lines[0]
+    assert curve.get_xydata().tolist() == [[1, rows[0]["mean"]], [2, rows[1]["mean"]]]
 
 
 def test_a_class_with_too_few_photos_is_named(classes, capsys):

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from helpers.cli.options import add_run_options, positive
@@ -30,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "data", help="a folder of classes, one with train/ and val/, or a set's name"
     )
     parser.add_argument("--out", help="the run's folder (default: one under ./runs/)")
-    parser.add_argument("--name", default="your ZFNet", help="what figures call this model")
+    parser.add_argument("--name", help="what figures call this model (default: its folder's name)")
     parser.add_argument("--net", choices=NETS, default="course")
     parser.add_argument("--maps", type=int, nargs=5, metavar="N", help="widths of layers 1-5")
     parser.add_argument("--units", type=int, nargs=2, metavar="N", help="widths of layers 6-7")
@@ -57,8 +58,8 @@ def run(options: Namespace) -> None:
     trainer = Trainer(
         photos, net, recipe, options.fit, options.seed, options.precision, options.device
     )
-    trainer.model.name = options.name
     folder = options.out or default_folder(trainer)
+    trainer.model.name = options.name or f"ZFNet {Path(folder).resolve().name}"
     print(
         f"{trainer.photos}, {len(trainer.held_out)} set aside. The run is in {folder}", flush=True
     )

@@ -6,6 +6,7 @@ import statistics
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -42,8 +43,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    everything = ["zfnet", "vgg16", "dinov2", "scratch"]
-    options.model = options.model or (everything if options.tables else ["vgg16"])
+    if not options.model:
+        options.model = ["zfnet", "vgg16", "dinov2", "scratch"] if options.tables else ["vgg16"]
+    if "dinov2" in options.model and not find_spec("transformers"):  # say so before the long wait
+        raise ValueError("DINOv2 needs `pip install transformers`. Or name the others in --model.")
     sets = [locate(data) for data in options.data]
     if len({name for _, name in sets}) < len(sets):
         raise ValueError("Two of the folders have the same name, so their records would too.")
@@ -86,8 +89,9 @@ def _say(line: str, options: Namespace) -> None:
 def _class_rows(photos: PhotoSet, options: Namespace) -> Rows:
     sizes = options.per_class or [60 if options.tables and "256" in photos.name else 30]
     _say(f"{photos}. Mean per-class accuracy ± standard deviation over folds:", options)
-    rows = []
+    rows: Rows = []
     for model in options.model:
+        taken = {row["model"] for row in rows}
         protocol = Protocol(1, options.folds, options.test_per_class, options.seed)
         if options.tables:
             cells = paper_cells(model, max(sizes))
@@ -98,6 +102,8 @@ def _class_rows(photos: PhotoSet, options: Namespace) -> Rows:
         else:
             cells = [Cell(*cell) for cell in product(sizes, options.layers, options.classifier)]
         for row in table_rows(model, photos, cells, protocol, options.precision, options.device):
+            if row["model"] in taken:  # two checkpoints of one name
+                row["model"] += f" ({len(taken) + 1})"
             rows.append(row)
             how = f", {row['classifier']} on layer {row['layer']}" if row["layer"] else ""
             scores = f"{row['mean']:.1f} ± {row['std']:.1f}%"

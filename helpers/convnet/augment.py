@@ -43,7 +43,7 @@ def cut(squares: Tensor, crops: Tensor, size: int) -> Tensor:
 
 def cut_by_sampling(squares: Tensor, crops: Tensor, size: int) -> Tensor:
     """`cut` in a single kernel, for GPUs."""
-    crops = crops.to(squares.device, torch.float32, non_blocking=True)
+    crops = crops.to(squares.device, torch.float32)
     corner, extent, mirrored = crops[:, :2, None], crops[:, 2:4, None], crops[:, 4:]
     steps = (torch.arange(size, device=squares.device) + 0.5) / size
     centres = corner + (steps * extent).clamp(min=0.5).minimum(extent - 0.5)  # N×2×size

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -47,6 +48,13 @@ def hub_weights(name: str) -> Path:
         ) from error
 
 
+def _read_weights(name: str) -> dict[str, Tensor]:
+    try:
+        return load_file(path := hub_weights(name))
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged ({error}). Delete it and try again.") from None
+
+
 def imagenet_classes() -> list[str]:
     """The 1,000 names, in the order of the logits."""
     # A copy of torchvision's list, because importing torchvision adds seconds to every lesson.
@@ -75,7 +83,7 @@ def vgg16() -> Classifier:
 
 
 def pretrained_vgg16() -> Classifier:
-    stored = load_file(hub_weights("vgg16"))
+    stored = _read_weights("vgg16")
     with torch.device("meta"):  # 138 million random numbers would only be thrown away
         model = vgg16()
     convolutions = sorted({int(key.split(".")[1]) for key in stored if key.startswith("features")})
@@ -110,7 +118,7 @@ class Dinov2(Classifier):
         except ModuleNotFoundError:
             raise ModuleNotFoundError("DINOv2 needs `pip install transformers`.") from None
         config = Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518, patch_size=14)
-        weights = load_file(hub_weights("dinov2"))
+        weights = _read_weights("dinov2")
         # For 257 tokens, plain attention is faster on a CPU than the fused kernel.
         transformer = Dinov2Model.from_pretrained(
             None, config=config, state_dict=weights, attn_implementation="eager"

@@ -51,9 +51,9 @@ def train(
 ) -> Record:
     """Train to the end in `folder`, going on from whatever the same run left there.
 
-    `val` is scored once, after the last epoch, so it steers nothing.
+    `val` is scored only after the last epoch, so it steers nothing.
     """
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     state, log, model = folder / "state.safetensors", folder / "log.json", trainer.model
     try:
@@ -81,7 +81,8 @@ def train(
                 after_epoch(line)
         if not log.exists():
             save_model(model, folder / "model.safetensors")
-            _report(trainer, folder, val, command, note).save(log)
+        # Scored afresh even if it had finished, because `val` may have changed since.
+        _report(trainer, folder, val, command, note).save(log)
     return load_record(log)
 
 
@@ -129,8 +130,8 @@ def _report(
     if val:
         decoded = decode(val, model.preprocessing)
         answers = predict(model, decoded.squares)
-        results["val"] = {**score(answers, torch.tensor(decoded.photos.labels))}
-        results["val"]["photos"] = len(answers)
+        scores = score(answers, torch.tensor(decoded.photos.labels))
+        results["val"] = {**scores, **decoded.photos.describe(note)}
     settings = identity(trainer) | {
         "precision": precision_name(trainer.precision, trainer.device),
         "held_out_photos": len(trainer.held_out),

@@ -16,7 +16,7 @@ from helpers.convnet.recipe import COURSE_RECIPE, Recipe
 from helpers.convnet.scoring import predict, score
 from helpers.convnet.zfnet import COURSE, Architecture, ZFNet, initialise
 from helpers.core.device import Precision, computing_in, pick_device
-from helpers.datasets.decoding import decode
+from helpers.datasets.decoding import Decoded, decode
 from helpers.datasets.folders import PhotoSet
 from helpers.datasets.preprocessing import Fit
 
@@ -56,7 +56,7 @@ class Trainer:
 
     def __init__(
         self,
-        photos: PhotoSet,
+        photos: PhotoSet | Decoded,
         architecture: Architecture = COURSE,
         recipe: Recipe = COURSE_RECIPE,
         fit: Fit = "crop",
@@ -64,15 +64,15 @@ class Trainer:
         precision: Precision = "fastest",
         device: str | None = None,
     ) -> None:
-        if not photos.labels:
-            raise ValueError(f"{photos.name} has no classes to train on.")
         self.recipe, self.seed, self.precision = recipe, seed, precision
         self.device = pick_device(device)
         self.history: list[dict[str, Any]] = []
 
         preprocessing = architecture.preprocessing(fit)
-        decoded = decode(photos, preprocessing)
+        decoded = photos if isinstance(photos, Decoded) else decode(photos, preprocessing)
         self.photos, self.squares = decoded.photos, decoded.squares
+        if len(set(self.photos.labels)) < 2:
+            raise ValueError(f"{self.photos.name} needs readable photos of two classes at least.")
         self.labels = torch.tensor(self.photos.labels)
         self.rows, self.held_out = self._split()
         if recipe.inputs == "mean-image":
@@ -81,7 +81,7 @@ class Trainer:
             preprocessing = replace(preprocessing, mean_image=mean_image, std=(1.0, 1.0, 1.0))
 
         with seeded(seed, self.device):
-            self.model = ZFNet(architecture, photos.class_names, preprocessing, recipe.dropout)
+            self.model = ZFNet(architecture, self.photos.class_names, preprocessing, recipe.dropout)
             initialise(self.model, recipe.initialisation)
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         weights = [p for p in self.model.parameters() if p.dim() > 1]
@@ -144,7 +144,7 @@ class Trainer:
                 rate = self.recipe.rate(epoch + (done + 0.5) / len(batches), earlier)
                 for group in self.optimiser.param_groups:
                     group["lr"] = rate
-                squares = self.squares.index_select(0, rows).to(self.device, non_blocking=True)
+                squares = self.squares.index_select(0, rows).to(self.device)
                 x = augment(squares, self.model.preprocessing, self.recipe)
                 total += len(rows) * self.step(x, self.labels[rows].to(self.device))
                 if after_step:

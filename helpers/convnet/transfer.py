@@ -129,7 +129,7 @@ def from_scratch(
     decoded = decode(photos, SCRATCH_NET.preprocessing("squash"))
 
     def answer(train: list[int], test: list[int]) -> tuple[Tensor, None]:
-        few = decoded.photos.subset(train)
+        few = decoded.subset(train)
         trainer = Trainer(
             few, SCRATCH_NET, SCRATCH_RECIPE, "squash", protocol.seed, precision, device
         )

@@ -28,7 +28,7 @@ def save_tensors(
 
 def load_tensors(path: PathLike, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and the header that `save_tensors` wrote."""
-    if not Path(path).is_file():
+    if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"There is no {kind} at {path}.")
     try:
         with safe_open(path, "pt") as file:

@@ -19,7 +19,7 @@ FORMATS = {"checkpoint": 1, "training-state": 1, "index": 1, "record": 1}
 @contextmanager
 def writing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path. It replaces `path` only once the block has finished."""
-    path = Path(path)
+    path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -34,7 +34,7 @@ class Record:
 def load_record(name: PathLike) -> Record:
     """A shipped record by its name ("zfnet-training"), or any record by its path."""
     ours = {path.stem: path for path in shipped("data", "results").glob("*.json")}
-    path = ours.get(str(name), Path(name))
+    path = ours.get(str(name), Path(name).expanduser())
     if not path.is_file():
         raise FileNotFoundError(f"There is no record {name}. Shipped: {', '.join(sorted(ours))}.")
     try:

@@ -5,6 +5,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,16 +65,25 @@ class Decoded:
     """Photos as squares of bytes. They are mapped from disk, so they need not fit in memory."""
 
     photos: PhotoSet
-    squares: Tensor  # N×resize×resize×3, uint8
+    squares: Tensor  # N×resize×resize×3, uint8. Copy one before you write to it
+
+    def subset(self, indices: list[int]) -> "Decoded":
+        return Decoded(self.photos.subset(indices), self.squares[indices])
 
 
 def decode(photos: PhotoSet, preprocessing: Preprocessing) -> Decoded:
     """Decode the readable photos, or reuse what was decoded from these very files."""
     side = preprocessing.resize
-    key = fingerprint(photos.version(), side, preprocessing.size, preprocessing.fit)
-    pixels = cache_root() / "decoded" / f"{key}.bytes"
+    slot = fingerprint(
+        str(photos.root.resolve()), photos.name, side, preprocessing.size, preprocessing.fit
+    )
+    pixels = cache_root() / "decoded" / f"{slot}-{photos.version()}.bytes"
     index = pixels.with_suffix(".safetensors")
     if not (cached := pixels.exists() and index.exists()):
+        for outdated in pixels.parent.glob(f"{slot}-*"):  # gigabytes, after one photo was added
+            if outdated.stem != pixels.stem:
+                with suppress(OSError):  # Windows refuses while another process has it open
+                    outdated.unlink()
         kept, needed = [], len(photos) * side * side * 3
         with writing(pixels) as scratch, scratch.open("wb") as file:
             if needed > shutil.disk_usage(scratch).free:
@@ -85,5 +95,8 @@ def decode(photos: PhotoSet, preprocessing: Preprocessing) -> Decoded:
                 kept += indices
         save_tensors(index, "index", {"kept": torch.tensor(kept)}, {"kind": "decoded"})
     kept = load_tensors(index, "index")[0]["kept"].tolist()
-    squares = np.memmap(pixels, np.uint8, "c", shape=(len(kept), side, side, 3))
-    return Decoded(readable(photos, kept, warn=cached), torch.from_numpy(squares))
+    # Read-only, because the system refuses a writable mapping that is larger than memory.
+    mapped = np.memmap(pixels, np.uint8, "r", shape=(len(kept), side, side, 3))
+    with warnings.catch_warnings(action="ignore"):  # torch warns that it is read-only
+        squares = torch.from_numpy(mapped)
+    return Decoded(readable(photos, kept, warn=cached), squares)

@@ -1,5 +1,6 @@
 """Sets of photo files, and folders that hold one subfolder for each class."""
 
+import os
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -74,13 +75,13 @@ class PhotoSet:
 
     def describe(self, note: str = "") -> dict[str, Any]:
         """For records. `note` says how this copy differs from the publisher's."""
-        sizes = [path.stat().st_size for path in self.paths]
+        sizes = [_stat(path).st_size for path in self.paths]
         mark = fingerprint(self.files, sizes, list(self.labels))
         return {"name": self.name, "photos": len(self), "fingerprint": mark, "note": note}
 
     def version(self) -> str:
         """For caches: changes when any file is edited, moved, added or removed."""
-        stats = ((str(path.absolute()), path.stat()) for path in self.paths)
+        stats = ((str(path.absolute()), _stat(path)) for path in self.paths)
         return fingerprint([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
 
 
@@ -95,10 +96,10 @@ def photo_folder(folder: PathLike, name: str | None = None) -> PhotoSet:
 def class_folder(folder: PathLike, name: str | None = None) -> PhotoSet:
     """Photos labelled by the subfolder they are in. Classes are in the folders' sorted order."""
     root = Path(folder).expanduser()
-    if not root.is_dir():
-        raise FileNotFoundError(f"There is no folder {root}.")
-    names = sorted(path.name for path in root.iterdir() if path.is_dir() and is_visible(path))
-    classes = {name: find_photos(root / name) for name in names}
+    classes = {name: find_photos(root / name) for name in _subfolders(root)}
+    if classes.get("runs") == []:  # our own output, when a command is run inside the folder
+        del classes["runs"]
+    names = list(classes)
     if empty := [name for name, paths in classes.items() if not paths]:
         raise ValueError(f"These class folders of {root} hold no photos: {', '.join(empty)}.")
     if len(classes) < 2:
@@ -113,12 +114,29 @@ def class_folder(folder: PathLike, name: str | None = None) -> PhotoSet:
 
 
 def train_and_val(folder: PathLike, name: str | None = None) -> tuple[PhotoSet, PhotoSet | None]:
-    """A class folder, or the `train/` and `val/` class folders inside it."""
+    """A class folder; or the `train/` inside it, with its `val/`, `valid/` or `test/` if any."""
     root = Path(folder).expanduser()
     name = name or root.resolve().name
-    if not ((root / "train").is_dir() and (root / "val").is_dir()):  # a class may be "train"
+    parts = {part.lower(): part for part in _subfolders(root)}
+    training = parts.get("train") or parts.get("training")
+    if not training or not _subfolders(root / training):  # a class may be called "train"
         return class_folder(root, name), None
-    train, val = (class_folder(root / part, f"{name} {part}") for part in ("train", "val"))
-    if differing := set(train.class_names) ^ set(val.class_names):
-        raise ValueError(f"Not in both train/ and val/ of {root}: {', '.join(sorted(differing))}.")
+    train = class_folder(root / training, f"{name} {training}")
+    held = [parts[part] for part in ("val", "valid", "validation", "test") if part in parts]
+    if not held or not _subfolders(root / held[0]):  # a competition's test/ has no labels
+        return train, None
+    val = class_folder(root / held[0], f"{name} {held[0]}")
+    if differing := ", ".join(sorted(set(train.class_names) ^ set(val.class_names))):
+        raise ValueError(f"Not in both {training}/ and {held[0]}/ of {root}: {differing}.")
     return train, val
+
+
+def _subfolders(root: Path) -> list[str]:
+    if not root.is_dir():
+        raise FileNotFoundError(f"There is no folder {root}.")
+    return sorted(path.name for path in root.iterdir() if path.is_dir() and is_visible(path))
+
+
+def _stat(path: Path) -> os.stat_result:
+    """A link that leads nowhere is a broken photo, to be named and skipped when it is read."""
+    return path.stat() if path.exists() else path.lstat()

@@ -1,12 +1,13 @@
 """Reading a photo as a viewer would show it."""
 
 import io
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
 from helpers.core.paths import PathLike
@@ -18,6 +19,15 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".heic", ".heif", ".hif", ".avif"),
     *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"),
 )
+UPRIGHT: dict[object, Image.Transpose] = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 register_heif_opener()
 if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit would refuse a 200-megapixel phone
@@ -30,14 +40,18 @@ class BadPhotoError(ValueError):
 
 def load_image(source: PathLike | BinaryIO) -> Image.Image:
     """An upright 8-bit sRGB image from a path or an open file. Transparency becomes white."""
-    name = getattr(source, "name", "The upload") if hasattr(source, "read") else source
+    if isinstance(source, str | os.PathLike):
+        name = source = os.path.expanduser(source)
+    else:
+        name = getattr(source, "name", "The upload")
     try:
         with Image.open(source, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _to_rgb(image)
+            # Not `exif_transpose`, which rewrites the tags and fails on a single faulty one.
+            turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
+            return _to_rgb(image if turn is None else image.transpose(turn))
     except (FileNotFoundError, IsADirectoryError, PermissionError):
         raise
     except Image.DecompressionBombError:

@@ -26,7 +26,7 @@ class Windows:
 
     def over(self, clean: Tensor) -> Tensor:
         """The whole maps: H×W×C -> P×C×H×W."""
-        maps = clean.expand(len(self.values), *clean.shape).contiguous()
+        maps = clean.repeat(len(self.values), 1, 1, 1)
         _paste(maps, self.values, self.corners)
         return maps.permute(0, 3, 1, 2)
 
@@ -50,7 +50,6 @@ def cut(clean: Tensor, corners: Tensor, size: tuple[int, ...], fill: float = 0) 
 
 def _paste(onto: Tensor, values: Tensor, corners: Tensor, add: bool = False) -> None:
     """Write or add P×h×w×C into P×H×W×C at `corners`. What overhangs is dropped."""
-    # Many copies share a corner, or are few, so slices beat indexing cell by cell.
     (height, width), (rows, columns) = onto.shape[1:3], values.shape[1:3]
     for p, (top, left) in enumerate(corners.tolist()):
         target = onto[p, max(top, 0) : max(top + rows, 0), max(left, 0) : max(left + columns, 0)]

@@ -42,7 +42,7 @@ class Picture(Figure):
         """Write the figure at print quality. The suffix picks PNG, PDF or SVG."""
         with writing(path) as scratch:
             self.savefig(scratch, dpi=300, format=Path(path).suffix[1:].lower() or "png")
-        return Path(path)
+        return Path(path).expanduser()
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         raw, packed = io.BytesIO(), io.BytesIO()

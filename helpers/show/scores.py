@@ -39,7 +39,8 @@ def _top_rows(record: Record) -> dict[str, dict[int, Row]]:
     for row in sorted(record.results["rows"], key=lambda row: row["layer"] or 0):
         if row["classifier"] == "softmax":
             found.setdefault(row["model"], {})[row["per_class"]] = row
-    return found
+    order = dict.fromkeys(row["model"] for row in record.results["rows"])
+    return {model: dict(sorted(found[model].items())) for model in order if model in found}
 
 
 def _cell(row: Row | None) -> str:

@@ -10,6 +10,7 @@ import torch
 
 from helpers.convnet.classifier import Classifier
 from helpers.convnet.loading import load_model
+from helpers.convnet.pretrained import local_weights
 
 
 class Panel(ui.VBox):
@@ -25,6 +26,8 @@ class Panel(ui.VBox):
         with torch.no_grad():
             self.answer.value = self.draw()  # not guarded: a lesson's test must see this fail
         for control in controls:
+            if isinstance(control, ModelPicker):  # what a callback prints is never seen
+                control.announce = lambda text: setattr(self.status, "value", text)
             if control.has_trait("value"):
                 self.watch(control)
 
@@ -78,11 +81,16 @@ class ModelPicker(ui.Dropdown):
 
     def __init__(self, *models: Classifier) -> None:
         self.models = {model.name: model for model in models}
+        self.announce: Callable[[str], object] = print
         super().__init__(options=list(self.models | {"VGG-16": None}), description="model")
 
     @property
     def model(self) -> Classifier:
-        return self.models[self.value] if self.value in self.models else _vgg16()
+        if self.value not in self.models:
+            if not local_weights("vgg16"):
+                self.announce("Downloading VGG-16 (553 MB). This happens once.")
+            self.models[self.value] = _vgg16()
+        return self.models[self.value]
 
 
 class LayerPicker:
