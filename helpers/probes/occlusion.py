@@ -18,8 +18,9 @@ from helpers.probes.chain import (
     one_input,
     reach_of,
 )
+from helpers.probes.fields import reaches
 from helpers.probes.forward import run_layer, run_layers
-from helpers.probes.windows import Windows, advance, cut
+from helpers.probes.windows import Windows, advance, cut, reached
 
 MAX_POSITIONS = 250_000  # stride 1 on a 500-pixel input
 NUMBERS_AT_ONCE = 16_000_000  # bounds the maps that are held for the layers above the windows
@@ -89,8 +90,9 @@ def occlusion(
         # An unknown convolutional layer above can make maps of any size, so it gets few at once.
         dense = any(isinstance(module, nn.Flatten) for _, module in layers[local : local + 2])
         at_once = max(1, min(NUMBERS_AT_ONCE // cells[-1].numel(), 1024 if dense else 16))
+        alike = _sorted_by_window(grid, layers[:local], cells, size, stride)
         with progress(len(logits), "occluding", "squares") as bar:
-            for blocks in _batches(grid, cells, size, at_once):
+            for blocks in _batches(alike, cells, size, at_once):
                 wholes = []
                 for block in blocks:
                     corners = (
@@ -145,11 +147,24 @@ def _grid(x: Tensor, size: int, stride: int) -> Tensor:
     return torch.arange(rows * columns).view(rows, columns)
 
 
-def _batches(grid: Tensor, cells: list[Tensor], size: int, at_once: int) -> Iterator[list[Tensor]]:
-    """Blocks of neighbouring squares, in lists of at most `at_once` squares.
+def _sorted_by_window(
+    grid: Tensor, layers: Chain, cells: list[Tensor], size: int, stride: int
+) -> Tensor:
+    """The grid, with rows and columns reordered so that neighbours have windows of like size.
 
-    Neighbours have windows of nearly one size, and near the border those are much smaller.
+    A batch pays for its largest window, and those near any border are much smaller.
     """
+    first = (stride * torch.arange(max(grid.shape)))[:, None].expand(-1, 2)
+    last, cost = first + size - 1, torch.zeros(first.shape)
+    for reach, maps in zip(reaches(layers), cells[1:], strict=True):
+        first, last = reached(reach, first, last, torch.tensor(maps.shape[:2]))
+        cost += (last - first + 1) / maps.shape[0]
+    rows, columns = (cost[:count, a].argsort(stable=True) for a, count in enumerate(grid.shape))
+    return grid[rows][:, columns]
+
+
+def _batches(grid: Tensor, cells: list[Tensor], size: int, at_once: int) -> Iterator[list[Tensor]]:
+    """Blocks of the grid, in lists of at most `at_once` squares."""
     share = min(1.0, 2 * size**2 / (cells[0].shape[0] * cells[0].shape[1]))
     numbers = share * max(maps.numel() for maps in cells)  # roughly, in the largest window
     room = 6_000_000 if cells[0].is_cpu else 200_000_000  # a CPU's cache, or a GPU's appetite
@@ -170,9 +185,7 @@ def _occlude(
     """The last layer's windows, and how much each sum changed after `followed` layers (P×C)."""
     squares = cells[0].new_zeros(len(corners), size, size, cells[0].shape[2])
     windows, change = Windows(squares, corners, corners, corners + size - 1), None
-    for n, (_, layer) in enumerate(layers, start=1):
-        reach = reach_of(layer)
-        assert reach is not None
+    for n, ((_, layer), reach) in enumerate(zip(layers, reaches(layers), strict=True), start=1):
         windows = advance(layer, reach, windows, cells[n - 1], cells[n])
         if n == followed:
             before = cut(cells[n], windows.corners, windows.values.shape[1:3])

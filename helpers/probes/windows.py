@@ -59,6 +59,14 @@ def _paste(onto: Tensor, values: Tensor, corners: Tensor, add: bool = False) -> 
         target.add_(source) if add else target.copy_(source)
 
 
+def reached(reach: Reach, first: Tensor, last: Tensor, sides: Tensor) -> tuple[Tensor, Tensor]:
+    """The first and last outputs (P×2) that read a changed input, in a map of these sides."""
+    extent, stride, padding = torch.tensor([reach.extent, reach.stride, reach.padding])
+    last = ((last + padding) // stride).minimum(sides - 1)
+    # If a stride skips every changed input, one output is redone anyway.
+    return (-((extent - 1 - padding - first) // stride)).clamp(min=0).minimum(last), last
+
+
 def advance(layer: nn.Module, reach: Reach, now: Windows, before: Tensor, after: Tensor) -> Windows:
     """Carry the windows through one layer, whose clean input and output (H×W×C) are given."""
     if not isinstance(layer, nn.Conv2d | nn.MaxPool2d):
@@ -67,9 +75,7 @@ def advance(layer: nn.Module, reach: Reach, now: Windows, before: Tensor, after:
 
     extent, stride, padding = torch.tensor([reach.extent, reach.stride, reach.padding])
     sides = torch.tensor(after.shape[:2])
-    # The outputs that read a changed cell. If a stride skips them all, one is redone anyway.
-    last = ((now.last + padding) // stride).minimum(sides - 1)
-    first = (-((extent - 1 - padding - now.first) // stride)).clamp(min=0).minimum(last)
+    first, last = reached(reach, now.first, now.last, sides)
     size = (last - first + 1).amax(0)
     corners = first.minimum(sides - size)
 
