@@ -51,6 +51,17 @@ def test_each_class_counts_equally():
     assert found.folds == [75] and found.worst("ab")[0]["taken_for"] == "a"
 
 
+def test_the_layer_is_chosen_on_training_photos_alone():
+    photos, protocol = named([9, 9, 9]), Protocol(6, folds=1)
+    telling = F.one_hot(torch.tensor(photos.labels)).float()
+    ((train, test),) = protocol.splits(photos)
+    good_in_training, good_in_test = telling.clone(), telling.clone()
+    good_in_training[test], good_in_test[train] = 0, 0
+    assert transfer(
+        Features(photos, {5: good_in_training, 7: good_in_test}, ""), protocol
+    ).layers == [5]
+
+
 @pytest.mark.parametrize(("count", "width"), [(2, 200), (4, 200), (4, 6)])
 def test_the_heads_are_scikit_learns_on_the_raw_features(count, width):
     labels = torch.arange(count).repeat(9)
@@ -116,7 +127,7 @@ def test_the_tables_command(classes):
     with open("out/transfer-classes.csv", encoding="utf-8") as file:
         lines = list(csv.DictReader(file))
     assert [float(line["fold_2"]) for line in lines] == [row["folds"][1] for row in rows]
-    assert len(rows) == 9 + 2 + 1 and rows[-2]["mean"] > 85
+    assert len(rows) == 10 + 2 + 1 and rows[-2]["mean"] > 85
     curve = show.learning_curve(load_record("out/transfer-classes.json")).axes[0].lines[0]
     assert curve.get_xydata().tolist() == [[1, rows[0]["mean"]], [2, rows[1]["mean"]]]
 

@@ -31,7 +31,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("data", nargs="+", help="folders of classes, or caltech101, caltech256, voc2012, bundled")
     add("--model", nargs="+", help="vgg16 (default), zfnet, dinov2, scratch or a checkpoint")
     add("--per-class", nargs="+", type=positive, help="training photos a class (default: 30)")
-    add("--layers", nargs="+", type=positive, default=[None], help="default: the top one")
+    add(
+        "--layers",
+        nargs="+",
+        type=positive,
+        default=[None],
+        help="default: each fold chooses 5 or 7",
+    )
     add("--classifier", nargs="+", choices=("softmax", "svm"), default=["softmax"])
     add("--folds", type=positive, default=5)
     add("--test-per-class", type=positive, default=50, help="at most this many (default: 50)")
@@ -105,7 +111,7 @@ def _class_rows(photos: PhotoSet, options: Namespace) -> Rows:
             if row["model"] in taken:  # two checkpoints of one name
                 row["model"] += f" ({len(taken) + 1})"
             rows.append(row)
-            how = f", {row['classifier']} on layer {row['layer']}" if row["layer"] else ""
+            how = f", {row['classifier']} (layer {row['layer']})" if row["layer"] else ""
             scores = f"{row['mean']:.1f} ± {row['std']:.1f}%"
             _say(f"  {row['model']}{how}, {row['per_class']} a class: {scores}", options)
     return rows

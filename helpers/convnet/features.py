@@ -65,14 +65,19 @@ class Features:
     weights: str  # the fingerprint of the model that made them
 
 
+def usual_layers(model: Classifier) -> list[int]:
+    """The two that can be best (Table 6): the last convolutional layer, and the top one."""
+    return sorted({5, max(model.ends)} & set(model.ends))
+
+
 def extract(
     model: Classifier,
     photos: PhotoSet,
     layers: Sequence[int] = (),
     precision: Precision = "fastest",
 ) -> Features:
-    """Features after each of these layers (the top one by default), in one pass."""
-    layers = list(layers) or [max(model.ends)]
+    """Features after each of these layers (by default, the usual ones), in one pass."""
+    layers = list(layers) or usual_layers(model)
     if unknown := [n for n in layers if n not in model.ends]:
         raise ValueError(f"{model.name} has layers {list(model.ends)}, and no layer {unknown[0]}.")
     weights = weights_fingerprint(model)

@@ -1,5 +1,6 @@
 """Linear classifiers for frozen features. Each chooses its own regularisation."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -13,6 +14,9 @@ Head = Literal["softmax", "svm"]
 # scikit-learn's C: the larger, the weaker the penalty on the weights. The middle one is used
 # when there is a single photo of each class, and so nothing to choose with.
 STRENGTHS: dict[Head, tuple[float, ...]] = {"softmax": (3, 30, 300), "svm": (1, 4, 16)}
+
+# With one or two photos a class, scikit-learn wonders whether we meant regression.
+warnings.filterwarnings("ignore", "The number of unique classes", module="sklearn")
 
 
 def every_third(labels: Tensor) -> Tensor:

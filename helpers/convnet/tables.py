@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from helpers.convnet.features import extract
+from helpers.convnet.features import extract, usual_layers
 from helpers.convnet.heads import STRENGTHS, Head
 from helpers.convnet.loading import load_model
 from helpers.convnet.transfer import Protocol, Score, from_scratch, scratch_settings, transfer
@@ -20,7 +20,7 @@ class Cell:
     """One number of a table."""
 
     per_class: int
-    layer: int | None = None  # the top one
+    layer: int | None = None  # chosen by each fold, on its training photos
     head: Head = "softmax"
 
 
@@ -29,10 +29,10 @@ def paper_cells(model: str, largest: int) -> list[Cell]:
     sizes = [n for n in (1, 2, 3, 5, 10, 15, 30, 45, 60) if n < largest] + [largest]
     if model == "scratch":
         return [Cell(n) for n in sizes if n >= min(15, largest)]
-    curve = [Cell(n) for n in sizes]
     if model == "dinov2":  # a transformer has no layers 1-7 to compare
-        return curve
-    return [*curve, Cell(largest, 5), *(Cell(largest, n, "svm") for n in (1, 2, 3, 4, 5, 7))]
+        return [Cell(n) for n in sizes]
+    by_layer = [Cell(largest, 5), *(Cell(largest, n, "svm") for n in (1, 2, 3, 4, 5, 7))]
+    return [*(Cell(n, 7) for n in sizes), *by_layer, Cell(largest)]
 
 
 def table_rows(
@@ -47,36 +47,38 @@ def table_rows(
     replace(protocol, per_class=max(cell.per_class for cell in cells)).splits(photos)  # fail early
     key: list[Any] = [photos.version(), precision_name(precision, pick_device(device))]
     if model == "scratch":
-        name, weights, features, top = "ZFNet from scratch", "random", None, None
+        name, weights, features, usual = "ZFNet from scratch", "random", None, []
         key.append(scratch_settings())
     else:
         net = load_model(model, device)
-        top = max(net.ends)
-        features = extract(net, photos, sorted({cell.layer or top for cell in cells}), precision)
+        usual = usual_layers(net)
+        needed = {n for cell in cells for n in ([cell.layer] if cell.layer else usual)}
+        features = extract(net, photos, sorted(needed), precision)
         name, weights = net.name, features.weights
         key += [net.identity(weights), STRENGTHS]
     for cell in cells:
-        cell = replace(cell, layer=cell.layer or top)
         this = replace(protocol, per_class=cell.per_class)
         row_key = [key, photos.labels, asdict(cell), asdict(this)]
         if stored := recall("scores", row_key):
-            score = Score(stored[1]["folds"], stored[0]["confusion"], stored[1]["strengths"])
+            score = Score(confusion=stored[0]["confusion"], **stored[1]["score"])
         else:
             if features is None:
                 score = from_scratch(photos, this, precision, device)
             else:
-                score = transfer(features, this, cell.layer, cell.head)
-            numbers = {"folds": score.folds, "strengths": score.strengths}
-            remember("scores", row_key, ({"confusion": score.confusion}, numbers))
+                offered = {n: features.layers[n] for n in ([cell.layer] if cell.layer else usual)}
+                score = transfer(replace(features, layers=offered), this, head=cell.head)
+            numbers = {"folds": score.folds, "strengths": score.strengths, "layers": score.layers}
+            remember("scores", row_key, ({"confusion": score.confusion}, {"score": numbers}))
         yield {
             "model": name,
             "weights": weights,
-            "layer": cell.layer,
+            "layer": cell.layer or ("chosen" if len(usual) > 1 else max(usual, default=None)),
             "classifier": cell.head,
             "per_class": cell.per_class,
             "mean": round(score.mean, 2),
             "std": round(score.std, 2),
             "folds": score.folds,
+            "layers": score.layers,
             "strengths": score.strengths,
-            "worst": score.worst(photos.class_names) if cell == Cell(cell.per_class, top) else [],
+            "worst": score.worst(photos.class_names) if cell.layer is None else [],
         }

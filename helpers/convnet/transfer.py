@@ -1,9 +1,8 @@
 """The paper's transfer protocol (§5.2): a few photos of each class, scored over random folds."""
 
 import statistics
-import warnings
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from helpers.convnet.classifier import Classifier
 from helpers.convnet.features import Features, extract, with_new_head
-from helpers.convnet.heads import Head, classify, fit_softmax
+from helpers.convnet.heads import Head, classify, every_third, fit_softmax
 from helpers.convnet.recipe import COURSE_RECIPE
 from helpers.convnet.scoring import predict
 from helpers.convnet.training import Trainer
@@ -59,6 +58,7 @@ class Score:
     folds: list[float]  # each one's mean of per-class accuracies, in percent
     confusion: Tensor  # true×answered, as shares of the true class, averaged over the folds
     strengths: list[float]  # the C that each fold chose
+    layers: list[int] = field(default_factory=list)  # the layer that each fold used
 
     @property
     def mean(self) -> float:
@@ -103,20 +103,32 @@ def _run(
     return Score(folds, torch.stack(tables).mean(0), strengths)
 
 
+def choose_layer(features: Features, train: Sequence[int], head: Head = "softmax") -> int:
+    """The layer that does best on a third of the training photos. Ties go to the higher one."""
+    rows, labels = torch.tensor(train), torch.tensor(features.photos.labels)
+    held = every_third(labels[rows])
+    if len(features.layers) == 1 or not held.any():
+        return max(features.layers)
+    learn, judge = rows[~held], rows[held]
+    right = {
+        n: int((classify(head, x[learn], labels[learn], x[judge])[0] == labels[judge]).sum())
+        for n, x in features.layers.items()
+    }
+    return max(right, key=lambda n: (right[n], n))
+
+
 def transfer(
     features: Features, protocol: Protocol, layer: int | None = None, head: Head = "softmax"
 ) -> Score:
-    """Score a linear classifier on one layer's features (the top one by default)."""
-    x = features.layers[max(features.layers) if layer is None else layer]
-    labels = torch.tensor(features.photos.labels)
-    with warnings.catch_warnings():
-        # With one photo a class, scikit-learn wonders whether we meant regression.
-        warnings.filterwarnings("ignore", "The number of unique classes")
-        return _run(
-            features.photos,
-            protocol,
-            lambda train, test: classify(head, x[train], labels[train], x[test]),
-        )
+    """Score a linear classifier on one layer's features. With none named, each fold chooses."""
+    labels, used = torch.tensor(features.photos.labels), []
+
+    def answer(train: list[int], test: list[int]) -> tuple[Tensor, float]:
+        used.append(layer or choose_layer(features, train, head))
+        x = features.layers[used[-1]]
+        return classify(head, x[train], labels[train], x[test])
+
+    return replace(_run(features.photos, protocol, answer), layers=used)
 
 
 def from_scratch(
@@ -149,10 +161,10 @@ def fit_classifier(
     model: Classifier, photos: PhotoSet, layer: int | None = None, precision: Precision = "fastest"
 ) -> Classifier:
     """A model for your own classes: `model`, frozen, with a softmax fitted to all of `photos`."""
-    layer = max(model.ends) if layer is None else layer
-    features = extract(model, photos, [layer], precision)
+    features = extract(model, photos, [layer] if layer else [], precision)
     if empty := [c for n, c in enumerate(photos.class_names) if n not in features.photos.labels]:
         raise ValueError(f"No photo can be read in: {', '.join(empty)}.")
+    layer = choose_layer(features, range(len(features.photos)))
     weight, bias, _ = fit_softmax(features.layers[layer], torch.tensor(features.photos.labels))
     name = f"{model.name} with a new head"
     new = with_new_head(model, model.ends[layer], photos.class_names, name)
@@ -170,7 +182,7 @@ def transfer_to_voc(
 
     def read(split: str) -> tuple[Tensor, Tensor, list[str]]:
         photos, marks = voc_split(folder, split)
-        features = extract(model, photos, precision=precision)
+        features = extract(model, photos, [max(model.ends)], precision)
         row = {path: n for n, path in enumerate(photos.paths)}
         marks = marks[[row[path] for path in features.photos.paths]]
         if none := [c for n, c in enumerate(photos.class_names) if not (marks[:, n] == 1).any()]:

@@ -34,13 +34,13 @@ def _paper_key(record: Record) -> int | None:
 
 
 def _top_rows(record: Record) -> dict[str, dict[int, Row]]:
-    """Model -> photos a class -> the softmax on its top layer."""
+    """Model -> photos a class -> the softmax on its top layer, or on a layer that it chose."""
     found: dict[str, dict[int, Row]] = {}
-    for row in sorted(record.results["rows"], key=lambda row: row["layer"] or 0):
-        if row["classifier"] == "softmax":
-            found.setdefault(row["model"], {})[row["per_class"]] = row
-    order = dict.fromkeys(row["model"] for row in record.results["rows"])
-    return {model: dict(sorted(found[model].items())) for model in order if model in found}
+    for row in record.results["rows"]:
+        if row["classifier"] == "softmax" and row["layer"] not in range(1, 7):
+            name = row["model"] + ", layer chosen" * (row["layer"] == "chosen")
+            found.setdefault(name, {})[row["per_class"]] = row
+    return {name: dict(sorted(rows.items())) for name, rows in found.items()}
 
 
 def _cell(row: Row | None) -> str:
@@ -94,7 +94,9 @@ def learning_curve(record: Record) -> Picture:
     axes = figure.subplots()
     for n, (model, rows) in enumerate(_top_rows(record).items()):
         means, spreads = ([row[key] for row in rows.values()] for key in ("mean", "std"))
-        axes.errorbar(list(rows), means, spreads, color=COLOURS[n], marker=MARKERS[n], label=model)
+        axes.errorbar(
+            list(rows), means, spreads, color=COLOURS[n % 8], marker=MARKERS[n % 8], label=model
+        )
     axes.set(ylim=(0, 101), xlim=(0, None))
     figure.legend(frameon=False, loc="outside right upper")
     style(axes, "training photos a class", "mean per-class accuracy (%)")
