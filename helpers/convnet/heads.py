@@ -13,7 +13,7 @@ from torch import Tensor
 Head = Literal["softmax", "svm"]
 # scikit-learn's C: the larger, the weaker the penalty on the weights. The middle one is used
 # when there is a single photo of each class, and so nothing to choose with.
-STRENGTHS: dict[Head, tuple[float, ...]] = {"softmax": (3, 30, 300), "svm": (1, 4, 16)}
+STRENGTHS: dict[Head, tuple[float, ...]] = {"softmax": (3, 30, 300), "svm": (1, 10, 100)}
 
 # With one or two photos a class, scikit-learn wonders whether we meant regression.
 warnings.filterwarnings("ignore", "The number of unique classes", module="sklearn")
@@ -30,8 +30,13 @@ def _choose(head: Head, labels: Tensor, held: Tensor, predict: Callable[[float],
     strengths = STRENGTHS[head]
     if not held.any():
         return strengths[1]
-    right = {c: int((predict(c) == labels[held].numpy()).sum()) for c in strengths}
-    return max(strengths, key=lambda c: (right[c], c == strengths[1]))
+    right: dict[float, int] = {}
+    for c in (*strengths, 10 * strengths[-1], 100 * strengths[-1]):
+        right[c] = int((predict(c) == labels[held].numpy()).sum())
+        best = max(right, key=lambda tried: (right[tried], tried == strengths[1]))
+        if c >= strengths[-1] and best != c:  # go past the usual three only while it helps
+            break
+    return best
 
 
 def fit_softmax(

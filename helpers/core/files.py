@@ -42,7 +42,7 @@ def check_format(header: Any, kind: str, path: PathLike) -> None:
         raise ValueError(f"{path} is not a See and Tell {kind}.")
     if header.get("version") != FORMATS[kind]:
         raise ValueError(
-            f"{path} is a version {header.get('version')} {kind}, and this release reads "
+            f"{path} is a version {header.get('version')!r} {kind}, and this release reads "
             f"version {FORMATS[kind]}. Upgrade see-and-tell."
         )
 

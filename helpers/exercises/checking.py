@@ -96,8 +96,14 @@ def _same(first: Any, second: Any) -> bool:
 
 def _brief(value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        return (
-            f"a {'×'.join(map(str, value.shape))} tensor" if value.dim() else f"{value.item():.4g}"
+        if value.dim() > 1:
+            return f"a {'×'.join(map(str, value.shape))} tensor"
+        if value.numel() > 6:
+            return f"a tensor of {len(value)} values"
+        value = (
+            value.double().round(decimals=3).tolist()
+            if value.is_floating_point()
+            else value.tolist()
         )
     text = f"{value:.4g}" if isinstance(value, float) else repr(value)
     return text if len(text) < 70 else f"{text[:67]}…"

@@ -75,7 +75,7 @@ def over_epochs(
 def fig4(indexes: Mapping[int, Index], count: int = 4, seed: int = 0) -> Picture:
     """Random channels of every layer (rows) at each snapshot (columns)."""
     last = indexes[max(indexes)]
-    caption = f"Live: snapshots of {last}. Each tile projects that epoch's strongest activation, "
+    caption = f"Live: snapshots of {last}. Each tile is the deconvnet of that epoch's best, "
     caption += f"scaled to its own range. Channels were drawn at random (seed {seed})."
     rows, side = -(-len(last.layers) // 2), 140
     figure = Picture(caption, 11.5, rows * (5.2 * count / len(indexes) + 0.65))
@@ -107,6 +107,6 @@ def nearness_curves(epochs: Sequence[int], panels: Mapping[str, Curves], caption
 
 def recorded_nearness(record: Record) -> Picture:
     """The curves that `seetell probe evolution` wrote."""
-    panels = {"correlation with the final maps": record.results["nearness"]}
+    panels = {"nearness of the maps": record.results["nearness"]}
     caption = f"{record.provenance()}, {record.data['photos']:,} photos."
     return nearness_curves(record.results["epochs"], panels, caption)
