@@ -86,11 +86,10 @@ def occlude(name: str, size: int, stride: int, peer: bool) -> Timing:
         return Occlusion(net).attribute(x, **window, target=0, perturbations_per_eval=batch)
 
     # Its best settings are found on a coarse grid, and then used for the whole one.
-    coarse = (224 - size) // (4 if name == "vgg16" else 7)
     trials = {
-        (layout, batch): timed(partial(attribute, coarse, batch), 1)[0]
+        (layout, batch): timed(partial(attribute, size, batch), 1)[0]
         for layout in _layouts(net)
-        for batch in ((1, 4, 12) if name == "vgg16" else (1, 4, 16, 64))
+        for batch in ((1, 4, 16) if name == "vgg16" else (1, 4, 16, 49))
     }
     layout, batch = min(trials, key=trials.__getitem__)
     net.to(memory_format=getattr(torch, layout))  # type: ignore[call-overload]
