@@ -19,7 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    device, results = pick_device(), {}
+    device = pick_device()
+    results: dict[str, dict[str, object]] = {}
     print(hardware := describe_hardware(device))
     for job in options.jobs:
         # A fresh process for each side, so that neither inherits the other's memory settings.

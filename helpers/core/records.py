@@ -25,10 +25,13 @@ class Record:
         with writing(path) as scratch:
             scratch.write_text(text + "\n", encoding="utf-8")
 
+    def source(self) -> str:
+        """The data's name, and how this copy of it differs from the publisher's."""
+        return self.data["name"] + (f" ({self.data['note']})" if self.data.get("note") else "")
+
     def provenance(self) -> str:
         """One line for a figure's caption."""
-        note = f" ({self.data['note']})" if self.data.get("note") else ""
-        return f"Recorded: {', '.join(self.weights)} on {self.data['name']}{note}"
+        return f"Recorded: {', '.join(self.weights)} on {self.source()}"
 
 
 def load_record(name: PathLike) -> Record:

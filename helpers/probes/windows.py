@@ -4,6 +4,7 @@ This is the idea of Krypton (Nakandala, Kumar & Papakonstantinou, SIGMOD 2019). 
 channels last here, so that one cell is one run of memory and cutting windows out is cheap.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,7 +32,7 @@ class Windows:
         return maps.permute(0, 3, 1, 2)
 
 
-def _cells(corners: Tensor, size: tuple[int, ...], shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def _cells(corners: Tensor, size: Sequence[int], shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Each window cell's row·W + column in an H×W map, and whether it is in the map: P×h×w."""
     rows = (corners[:, :1] + torch.arange(size[0]))[:, :, None]
     columns = (corners[:, 1:] + torch.arange(size[1]))[:, None, :]
@@ -39,7 +40,7 @@ def _cells(corners: Tensor, size: tuple[int, ...], shape: tuple[int, ...]) -> tu
     return rows * shape[1] + columns, inside
 
 
-def cut(clean: Tensor, corners: Tensor, size: tuple[int, ...], fill: float = 0) -> Tensor:
+def cut(clean: Tensor, corners: Tensor, size: Sequence[int], fill: float = 0) -> Tensor:
     """Windows of one map, with `fill` beyond its edges: H×W×C -> P×h×w×C."""
     cells, inside = _cells(corners, size, clean.shape)
     windows = clean.flatten(0, 1).index_select(0, (cells * inside).flatten().to(clean.device))

@@ -36,7 +36,8 @@ class Picture(Figure):
         for text in self.findobj(Text):  # a file called "$x$" is a name, not a formula
             text.set_parse_math(False)
         with rc_context({"pdf.fonttype": 42}):  # journals refuse the default Type 3 fonts
-            super().savefig(*args, **{"bbox_inches": "tight", "pad_inches": 0.05} | kwargs)
+            kwargs = {"bbox_inches": "tight", "pad_inches": 0.05} | kwargs
+            super().savefig(*args, **kwargs)
 
     def save(self, path: PathLike) -> Path:
         """Write the figure at print quality. The suffix picks PNG, PDF or SVG."""

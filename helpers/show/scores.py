@@ -48,7 +48,7 @@ def _cell(row: Row | None) -> str:
 
 
 def _caption(record: Record) -> str:
-    return f"{record.provenance()}, {record.settings['classes']} classes."
+    return f"Recorded on {record.source()}, {record.settings['classes']} classes."
 
 
 def transfer_table(record: Record) -> Table:

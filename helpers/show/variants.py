@@ -70,8 +70,7 @@ def _errors(*scores: dict[str, float]) -> str:
 
 def _schedule(record: Record) -> str:
     size, epochs = record.settings["preprocessing"]["size"], record.settings["recipe"]["epochs"]
-    note = f" ({record.data['note']})" if record.data["note"] else ""
-    return f"Ours is recorded: {epochs} epochs at {size} px on {record.data['name']}{note}."
+    return f"Ours is recorded: {epochs} epochs at {size} px on {record.source()}."
 
 
 def ablation_table(record: Record) -> Table:
@@ -110,6 +109,7 @@ def ablation_plot(record: Record) -> Picture:
     ours.set_yticks(range(0, -len(TABLE_2), -1), TABLE_2)
     for axes, title in ((ours, "ours"), (theirs, "the paper's, on ImageNet")):
         axes.axvline(0, color="black", lw=0.8)
+        axes.locator_params("x", nbins=5)
         axes.set_title(title, fontsize=10)
         style(axes, "change in val top-1 error (points)")
     return figure
@@ -125,5 +125,7 @@ def ensemble_table(record: Record) -> Table:
         rows.append((" + ".join(ensemble["of"]), ensemble["nets"], _errors(best), together, paper))
     header = ("runs of", "nets", "ours: best alone", "ours: together", "paper, on ImageNet")
     return Table(
-        header, rows, f"Val top-1 / top-5 error in percent, ten crops. {_schedule(record)}"
+        header,
+        rows,
+        f"Val top-1 / top-5 error in percent; ours with ten crops. {_schedule(record)}",
     )
