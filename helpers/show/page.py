@@ -35,8 +35,8 @@ class Picture(Figure):
     def savefig(self, *args: Any, **kwargs: Any) -> None:
         for text in self.findobj(Text):  # a file called "$x$" is a name, not a formula
             text.set_parse_math(False)
-        with rc_context({"pdf.fonttype": 42}):  # journals refuse the default Type 3 fonts
-            kwargs = {"bbox_inches": "tight", "pad_inches": 0.05} | kwargs
+        # Font type 42 is TrueType: journals refuse the default, Type 3.
+        with rc_context({"pdf.fonttype": 42, "savefig.bbox": "tight", "savefig.pad_inches": 0.05}):
             super().savefig(*args, **kwargs)
 
     def save(self, path: PathLike) -> Path:
