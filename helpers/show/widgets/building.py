@@ -10,7 +10,7 @@ from helpers.convnet.zfnet import PAPER, Architecture, ZFNet
 from helpers.datasets.folders import PhotoSet, train_and_val
 from helpers.show.network import best_answers, choices, layer_table
 from helpers.show.tiles import seen_by
-from helpers.show.widgets.markup import bars, note, row, tile
+from helpers.show.widgets.markup import bars, note, row, table, tile
 from helpers.show.widgets.panel import Panel, slider
 from helpers.show.widgets.picker import PhotoPicker
 
@@ -46,7 +46,7 @@ class VariantBuilder(Panel):
         )
         with torch.device("meta"):  # shapes only: some variants would not fit in memory
             model = ZFNet(self.architecture, name="your variant, with 1,000 classes")
-        return f'<div class="jp-RenderedHTMLCommon">{layer_table(model)._repr_html_()}</div>'
+        return table(layer_table(model))
 
 
 class OwnClasses(Panel):

@@ -15,7 +15,7 @@ from helpers.show.changes import delta_table
 from helpers.show.network import choices
 from helpers.show.tiles import mosaic, seen_by
 from helpers.show.widgets.canvas import PhotoCanvas
-from helpers.show.widgets.markup import bars, note, row, tile
+from helpers.show.widgets.markup import bars, note, row, table, tile
 from helpers.show.widgets.panel import Panel, slider
 from helpers.show.widgets.picker import PhotoPanel, PhotoPicker
 
@@ -75,8 +75,8 @@ class Landmarker(Panel):
     def _measure(self) -> None:
         if len(self.faces) < 2:
             raise ValueError("Mark two faces at least.")
-        deltas = correspondence(self.model, align(self.model, self.faces), trials=2)
-        self._table = delta_table(self.model, deltas)._repr_html_()
+        deltas = correspondence(self.model, align(self.model, self.faces))
+        self._table = table(delta_table(self.model, deltas))
 
     def draw(self) -> str:
         if self._shown != self.picker.value:

@@ -7,6 +7,8 @@ from html import escape
 
 from PIL import Image, ImageOps
 
+from helpers.show.page import Table
+
 
 def data_uri(image: Image.Image) -> str:
     if max(image.size) > 1200:
@@ -42,3 +44,8 @@ def row(*parts: str) -> str:
 
 def note(text: str) -> str:
     return f'<p style="line-height:1.4;margin:4px 0;max-width:640px">{escape(text)}</p>'
+
+
+def table(values: Table) -> str:
+    """With the look that JupyterLab gives a table under a cell."""
+    return f'<div class="jp-RenderedHTMLCommon">{values._repr_html_()}</div>'
