@@ -70,7 +70,7 @@ def _occlude_each(model: Classifier, photos: PhotoSet, classes: list[Any]) -> di
         raise ValueError(f"--classes has {len(classes)} names for {len(photos)} photos.")
     steps, files, results = model.preprocessing, photos.files, {}
     for (n,), squares in stream_squares(photos, steps, 1, "occluding"):
-        x = steps.normalise(steps.centre(squares).to(device_of(model)))
+        x = steps.inputs(squares, device_of(model))
         row = dependence(model, x, classes[n])
         results[files[n]] = {
             "class": model.class_names[row.label],

@@ -41,7 +41,7 @@ class Classifier(nn.Sequential):
         if not isinstance(photo, Image.Image):
             raise TypeError(f"preprocess takes what load_image returns, not {type(photo)}.")
         steps = self.preprocessing
-        return steps.normalise(steps.centre(steps.square(photo))[None].to(device_of(self)))
+        return steps.inputs(steps.square(photo)[None], device_of(self))
 
     def class_number(self, label: int | str) -> int:
         """The place of a class among the logits, given its name or that place."""

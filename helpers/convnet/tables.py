@@ -12,7 +12,7 @@ from helpers.core.caches import recall, remember
 from helpers.core.device import Precision, pick_device, precision_name
 from helpers.datasets.folders import PhotoSet
 
-SCRATCH_FOLDS = 2  # in the paper's tables; each one is a training run
+SCRATCH_FOLDS = 2  # under --tables, because each fold is a training run
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Cell:
     per_class: int
     layer: int | None = None  # chosen by each fold, on its training photos
     head: Head = "softmax"
+
+    def candidates(self, usual: list[int]) -> list[int]:
+        """The layers that a fold may use."""
+        return [self.layer] if self.layer else usual
 
 
 def paper_cells(model: str, largest: int) -> list[Cell]:
@@ -52,7 +56,7 @@ def table_rows(
     else:
         net = load_model(model, device)
         usual = usual_layers(net)
-        needed = {n for cell in cells for n in ([cell.layer] if cell.layer else usual)}
+        needed = {n for cell in cells for n in cell.candidates(usual)}
         features = extract(net, photos, sorted(needed), precision)
         name, weights = net.name, features.weights
         key += [net.identity(weights), STRENGTHS]
@@ -65,7 +69,7 @@ def table_rows(
             if features is None:
                 score = from_scratch(photos, this, precision, device)
             else:
-                offered = {n: features.layers[n] for n in ([cell.layer] if cell.layer else usual)}
+                offered = {n: features.layers[n] for n in cell.candidates(usual)}
                 score = transfer(replace(features, layers=offered), this, head=cell.head)
             numbers = {"folds": score.folds, "strengths": score.strengths, "layers": score.layers}
             remember("scores", row_key, ({"confusion": score.confusion}, {"score": numbers}))

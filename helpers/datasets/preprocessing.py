@@ -61,6 +61,10 @@ class Preprocessing:
         rows.sub_(mean.flatten(-2).to(rows.device)).div_(std.flatten().to(rows.device))
         return rows.unflatten(-1, (-1, 3)).permute(0, 3, 1, 2)
 
+    def inputs(self, squares: Tensor, device: torch.device | None = None) -> Tensor:
+        """The central crops as a network's input: N×resize×resize×3 -> N×3×size×size."""
+        return self.normalise(self.centre(squares).to(device))  # bytes are cheaper to send
+
     def restore(self, x: Tensor) -> Tensor:
         """An input (1×3×size×size) as the picture that it is: size×size×3, uint8."""
         pixels = x[0].detach().float().cpu().permute(1, 2, 0) * torch.tensor(self.std)

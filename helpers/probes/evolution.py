@@ -35,7 +35,7 @@ def nearness(snapshots: Mapping[int, Classifier], photos: PhotoSet) -> Curves:
         sums: dict[tuple[str, int], Tensor] = defaultdict(lambda: torch.zeros(()).double())
         with computing_in("float32", device):
             for _, squares in stream_squares(photos, steps, 8, "comparing snapshots"):
-                x = steps.normalise(steps.centre(squares).to(device))
+                x = steps.inputs(squares, device)
                 last = {name: _cells(maps).clone() for name, maps in final.stream(x, layers)}
                 for n, model in enumerate(models):
                     for name, maps in model.stream(x, layers):

@@ -122,7 +122,7 @@ class Index:
         needed, rows = top.photos.unique(return_inverse=True)
         steps = _framing(self.model, self.fit)
         squares = torch.stack([steps.square(load_image(self.photos.paths[n])) for n in needed])
-        xs = steps.normalise(steps.centre(squares))
+        xs = steps.inputs(squares)
         return look_at(self.model, xs, layer, channels, top._replace(photos=rows), method)
 
     def save(self, path: PathLike, **notes: Any) -> None:
@@ -207,7 +207,7 @@ def top_activations(
     with evaluating(model), computing_in(precision, device):
         for indices, squares in stream_squares(photos, steps, 16, f"scanning with {model.name}"):
             skipped -= set(indices)
-            x = steps.normalise(steps.centre(squares).to(device))
+            x = steps.inputs(squares, device)
             for name, maps in model.stream(x, layers):
                 values, positions = peaks(maps)
                 who = torch.tensor(indices, device=device).expand(maps.shape[1], -1)
