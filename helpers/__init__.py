@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from helpers.convnet.loading import load_model
     from helpers.datasets.images import load_image
+    from helpers.densecap.loading import load_captioner
     from helpers.probes.deconvnet import project
     from helpers.probes.occlusion import occlusion
 
-__all__ = ["load_image", "load_model", "occlusion", "project"]
+__all__ = ["load_captioner", "load_image", "load_model", "occlusion", "project"]
 
 _HOMES = {
+    "load_captioner": "helpers.densecap.loading",
     "load_image": "helpers.datasets.images",
     "load_model": "helpers.convnet.loading",
     "occlusion": "helpers.probes.occlusion",

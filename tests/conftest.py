@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import load_image, load_model
+from helpers import load_captioner, load_image, load_model
 from helpers.convnet.recipe import COURSE_RECIPE
 from helpers.convnet.zfnet import Architecture
+from helpers.datasets.annotations import load_regions, save_regions
 from helpers.datasets.bundled import bundled_photos
+from helpers.densecap import configuration as dense
 
 TINY = Architecture(maps=(8, 12, 12, 12, 8), units=(16, 16), size=64)
 TINY_OPTIONS = [
@@ -30,6 +32,12 @@ TINY_OPTIONS = [
     "cpu",
 ]
 QUICK = replace(COURSE_RECIPE, epochs=3, batch_size=6)
+SMALL = replace(
+    dense.COURSE, size=96, anchor_sides=(24, 48, 80), neck=32, gist=32, code=32, hidden=16
+)
+BRIEF = replace(dense.COURSE_RECIPE, epochs=2, batch_size=2, min_count=1, dropout=0, held_out=0)
+
+seeds = pytest.mark.parametrize("seed", range(0, 400, 37))
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +58,30 @@ def zfnet():
 @pytest.fixture(scope="session")
 def vgg():
     return load_model("vgg16", "cpu")
+
+
+@pytest.fixture(scope="session")
+def fcln():
+    return load_captioner("fcln", "cpu")
+
+
+@pytest.fixture
+def described(tmp_path):
+    """A folder of four photos of unlike shapes, with its regions.json."""
+    regions, folder = load_regions(), tmp_path / "described"
+    stems = ("man-on-beach", "german-shepherd", "two-dogs-at-window", "pool-players")
+    chosen = regions.subset(regions.photos.index(regions.find(stem)) for stem in stems)
+    save_regions(chosen, folder / "regions.json")
+    for file in chosen.photo_set().files:
+        (folder / file).parent.mkdir(exist_ok=True)
+        shutil.copyfile(regions.root / file, folder / file)
+    return folder
+
+
+def random_boxes(seed, count):
+    """count×4 corners in float64."""
+    draws = torch.rand(count, 4, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return torch.cat([80 * draws[:, :2], 80 * draws[:, :2] + 5 + 75 * draws[:, 2:]], 1)
 
 
 def bundled(stem):

@@ -1,7 +1,6 @@
 """Widgets and figures, without a browser. test_browser.py drives them through one."""
 
 import io
-from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,8 @@ from helpers.datasets.folders import class_folder, photo_folder
 from helpers.probes.evolution import winners_by_epoch
 from helpers.probes.top import top_activations
 from helpers.show import widgets
-from helpers.show.widgets.picker import PhotoPicker, keep_upload
+from helpers.show.widgets.picker import PhotoPicker
+from helpers.show.widgets.upload import keep_upload
 
 
 @pytest.fixture
@@ -30,8 +30,9 @@ def jpeg(stem):
 
 
 def upload(picker, name, content):
-    file = {"name": name, "type": "", "size": len(content), "last_modified": datetime.now()}
-    picker.upload.value = [file | {"content": memoryview(content)}]
+    for start in range(0, len(content) or 1, 5000):
+        piece = {"name": name, "size": len(content), "start": start}
+        picker.upload.receive(piece, content[start : start + 5000])
 
 
 def changes(panel, *moves):

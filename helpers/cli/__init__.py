@@ -10,13 +10,17 @@ from pathlib import Path
 
 COMMANDS = {
     "lab": "open the lessons in JupyterLab",
-    "check": "check that this machine can run the course",
+    "check": "check that this machine can run the course, or mark handed-in notebooks",
     "fetch": "download data sets and pretrained weights",
-    "train": "train a ZFNet on a folder of classes",
+    "train": "train a ZFNet on a folder of classes, or an FCLN on described regions",
     "probe": "scan a folder of photos for top activations or feature evolution",
     "ablate": "train the twelve variants of the paper's Table 2",
     "transfer": "fit a classifier on frozen features and score it",
     "overlap": "find photos that two sets share",
+    "caption": "find regions in photos and describe them",
+    "evaluate": "score a dense captioner, or a results.json",
+    "search": "find the photos in a folder that fit a phrase",
+    "export": "make a student edition, slides, a site or figure files",
     "bench": "time the package beside its peers",
 }
 

@@ -5,16 +5,21 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from importlib.metadata import version
+from pathlib import Path
 
-from helpers import load_image, load_model, project
+from helpers import load_captioner, load_image, load_model, project
+from helpers.cli.options import new_run_folder
 from helpers.convnet.pretrained import local_weights
 from helpers.core.device import describe_hardware, pick_device, precision_name
 from helpers.core.paths import cache_root
 from helpers.datasets.bundled import bundled_photos
+from helpers.datasets.images import is_visible
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It has none."""
+    add = parser.add_argument
+    add("folder", nargs="?", help="mark the notebooks handed in here. This RUNS THEIR CODE as you")
+    add("--out", metavar="FILE", help="for the marks (default: a CSV under ./runs/)")
 
 
 def _device() -> str:
@@ -31,6 +36,15 @@ def _model() -> str:
     return "recognises a church"
 
 
+def _captioner() -> str:
+    if not local_weights("vgg16"):
+        return "needs VGG-16"
+    said = load_captioner().caption(load_image(bundled_photos().find("black-dog-in-woods")))
+    if "dog" not in said.captions[0]:
+        raise ValueError(f"it calls a dog {said.captions[0]!r}")
+    return f"sees {said.captions[0]}"
+
+
 def _cache() -> str:
     cache_root().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=cache_root()):
@@ -45,11 +59,14 @@ CHECKS: dict[str, Callable[[], object]] = {
     "course ZFNet": _model,
     "cache": _cache,
     "VGG-16": lambda: "downloaded" if local_weights("vgg16") else "downloads on first use (553 MB)",
+    "course FCLN": _captioner,
 }
 
 
 def run(options: Namespace | None = None) -> int:
     """Print one line for each check, and return how many failed."""
+    if options and options.folder:
+        return _mark(Path(options.folder).expanduser(), options.out)
     failures = 0
     for name, check in CHECKS.items():
         try:
@@ -58,3 +75,24 @@ def run(options: Namespace | None = None) -> int:
             print(f"FAIL  {name:13} {error}")
             failures += 1
     return failures
+
+
+def _mark(folder: Path, out: str | None) -> int:
+    from helpers.classroom.marking import mark, save_marks
+
+    found = (path.relative_to(folder) for path in sorted(folder.rglob("*.ipynb")))
+    names = [name for name in found if all(is_visible(Path(part)) for part in name.parts)]
+    if not names:
+        raise FileNotFoundError(f"There are no notebooks in {folder}.")
+    path = Path(out).expanduser() if out else new_run_folder("marks") / "marks.csv"
+    if path.exists():
+        raise FileExistsError(f"{path} exists. Choose another name.")
+    print(f"Running the code in {len(names)} notebook(s), with your own access to this machine.")
+    rows = []
+    for name in names:
+        marks = mark(folder / name)
+        print(f"{name}: {', '.join(row['result'] for row in marks)}", flush=True)
+        rows += [{"file": name.as_posix(), **row} for row in marks]
+        save_marks(rows, path)  # after each, so that Ctrl-C loses one at most
+    print(f"The marks are in {path}")
+    return 0

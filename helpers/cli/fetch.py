@@ -1,16 +1,35 @@
 """seetell fetch"""
 
+import os
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
-from helpers.convnet.pretrained import HUB_MODELS, hub_weights
+from helpers.convnet.pretrained import HUB_MODELS, hub_weights, share_weights
+from helpers.core.paths import data_root
 from helpers.datasets.sources import SOURCES, fetch
+
+NAMES = [*HUB_MODELS, *(name for name, source in SOURCES.items() if source.url)]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    sets = [name for name, source in SOURCES.items() if source.url]
-    parser.add_argument("names", nargs="+", choices=[*HUB_MODELS, *sets])
+    words = f"{', '.join(NAMES)} (default: vgg16, which is all that the lessons need)"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=words)
+    parser.add_argument("--to", metavar="FOLDER", help="one folder for a whole room to share")
 
 
 def run(options: Namespace) -> None:
     for name in options.names:
-        print(f"{name}: {hub_weights(name) if name in HUB_MODELS else fetch(SOURCES[name])}")
+        if name not in NAMES:
+            how = SOURCES[name].by_hand if name in SOURCES else f"Choose from: {', '.join(NAMES)}"
+            raise ValueError(f"{name} cannot be downloaded. {how}.")
+    root = Path(options.to).expanduser() if options.to else data_root()
+    for name in options.names or ["vgg16"]:
+        if name not in HUB_MODELS:
+            place = fetch(SOURCES[name], root)
+        elif options.to or os.environ.get("SEETELL_DATA"):
+            place = share_weights(name, root)
+        else:  # the hub's own cache is enough for one person
+            place = hub_weights(name)
+        print(f"{name}: {place}")
+    if options.to:
+        print(f"On each machine, set SEETELL_DATA to this folder ({root.resolve()} here).")

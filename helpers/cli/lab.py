@@ -8,7 +8,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from helpers.core.paths import UPLOAD_MEGABYTES, in_checkout, shipped
+from helpers.core.files import writing
+from helpers.core.paths import in_checkout, lesson_paths, shipped
 
 FIRST_LESSON = "00_start_here.ipynb"
 
@@ -24,21 +25,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def copy_lessons(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for lesson in shipped("notebooks").glob("*.ipynb"):
+    for lesson in lesson_paths():
         if not (folder / lesson.name).exists():
-            shutil.copyfile(lesson, folder / lesson.name)
+            with writing(folder / lesson.name) as scratch:
+                shutil.copyfile(lesson, scratch)
 
 
 def run(options: Namespace) -> int:
     folder = Path(options.folder or (shipped("notebooks") if in_checkout() else "see-and-tell"))
-    copy_lessons(folder)
+    copy_lessons(folder := folder.expanduser())
     print(f"The lessons are in {folder}", flush=True)
     if options.copy_only:
         return 0
-    # By default Jupyter drops a message over 10 MB, and an upload with it, without a word.
-    limit = {"websocket_max_message_size": (UPLOAD_MEGABYTES + 1) * 2**20}
     command = [sys.executable, "-m", "jupyterlab", FIRST_LESSON, "--ip=localhost"]
-    command += [f"--ServerApp.tornado_settings={limit}"]
     command += [f"--LabApp.default_url=/lab/tree/{FIRST_LESSON}"]
     command += ["--no-browser"] * options.no_browser
     command += [f"--port={options.port}"] * bool(options.port)

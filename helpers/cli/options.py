@@ -3,12 +3,19 @@
 import os
 import time
 from argparse import ArgumentParser, ArgumentTypeError
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 
 def new_run_folder(kind: str) -> Path:
     """A place under ./runs/ that no other run has. It is made when something is written to it."""
     return Path("runs") / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+
+
+def overridden(settings: Any, given: dict[str, Any]) -> Any:
+    """A dataclass of settings, with those that were given on the command line."""
+    return replace(settings, **{f.name: given[f.name] for f in fields(settings) if f.name in given})
 
 
 def positive(text: str) -> int:
@@ -19,6 +26,11 @@ def positive(text: str) -> int:
 
 def add_run_options(parser: ArgumentParser, precision: str = "fastest") -> None:
     parser.add_argument("--seed", type=int, default=0)
+    add_device_options(parser, precision)
+    add_note(parser)
+
+
+def add_device_options(parser: ArgumentParser, precision: str = "fastest") -> None:
     parser.add_argument("--device", help="cuda, mps or cpu (default: the first that is present)")
     parser.add_argument(
         "--precision",
@@ -26,7 +38,6 @@ def add_run_options(parser: ArgumentParser, precision: str = "fastest") -> None:
         default=precision,
         help=f"'fastest' is bfloat16 where the hardware has it (default: {precision})",
     )
-    add_note(parser)
 
 
 def add_note(parser: ArgumentParser) -> None:

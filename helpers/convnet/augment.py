@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from helpers.convnet.recipe import Recipe
+from helpers.core.device import send
 from helpers.datasets.preprocessing import Preprocessing
 
 
@@ -43,7 +44,7 @@ def cut(squares: Tensor, crops: Tensor, size: int) -> Tensor:
 
 def cut_by_sampling(squares: Tensor, crops: Tensor, size: int) -> Tensor:
     """`cut` in a single kernel, for GPUs."""
-    crops = crops.to(squares.device, torch.float32)
+    crops = send(crops.float(), squares.device)
     corner, extent, mirrored = crops[:, :2, None], crops[:, 2:4, None], crops[:, 4:]
     steps = (torch.arange(size, device=squares.device) + 0.5) / size
     centres = corner + (steps * extent).clamp(min=0.5).minimum(extent - 0.5)  # N×2×size
@@ -58,7 +59,7 @@ def crop_inputs(squares: Tensor, crops: Tensor, preprocessing: Preprocessing) ->
     """The network's input for these crops: N×S×S×3 uint8 -> N×3×size×size."""
     mean = preprocessing.mean_image
     if mean is not None:
-        mean = cut(mean.to(squares.device).expand_as(squares), crops, preprocessing.size)
+        mean = cut(send(mean, squares.device).expand_as(squares), crops, preprocessing.size)
     return preprocessing.normalise(cut(squares, crops, preprocessing.size), mean)
 
 
@@ -71,7 +72,7 @@ def augment(squares: Tensor, preprocessing: Preprocessing, recipe: Recipe) -> Te
         crops = random_crops(count, preprocessing.resize)
     x = crop_inputs(squares, crops, preprocessing)
     if recipe.colour_jitter:
-        contrast, brightness = (recipe.colour_jitter * (2 * torch.rand(2, count) - 1)).to(x.device)
+        contrast, brightness = send(recipe.colour_jitter * (2 * torch.rand(2, count) - 1), x.device)
         brightness = brightness * 64 / preprocessing.std[0]  # in the input's own units
         x.mul_(1 + contrast.view(-1, 1, 1, 1)).add_(brightness.view(-1, 1, 1, 1))
     return x

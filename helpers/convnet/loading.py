@@ -20,13 +20,14 @@ PRETRAINED: dict[PathLike, Callable[[], Classifier]] = {"vgg16": pretrained_vgg1
 
 
 def checkpoint_path(model: PathLike) -> Path:
-    """The file behind "zfnet", a run's folder or a checkpoint's path."""
-    path = shipped("data", "weights", "zfnet") if model == "zfnet" else Path(model).expanduser()
+    """The file behind "zfnet", "fcln", a run's folder or a checkpoint's path."""
+    ours = model in ("zfnet", "fcln")
+    path = shipped("data", "weights", str(model)) if ours else Path(model).expanduser()
     path = path / "model.safetensors" if path.is_dir() else path
     if not path.is_file():
         raise FileNotFoundError(
-            f"There is no model {str(model)!r}. Give 'zfnet', 'vgg16', a checkpoint's path "
-            "or a finished run's folder."
+            f"There is no model {str(model)!r}. Give 'zfnet', 'vgg16', 'fcln', a checkpoint's "
+            "path or a finished run's folder."
         )
     return path
 
@@ -68,17 +69,19 @@ def save_model(model: Classifier, path: PathLike, bits: int = 16, up_to: str | N
 
 def _read(path: Path) -> Classifier:
     tensors, header = load_tensors(path, "checkpoint")
+    if header.get("model") == "fcln":
+        raise ValueError(f"{path} is a captioner, not a classifier. load_captioner opens it.")
     try:
         name, classes, up_to = header["name"], header["class_names"], header["up_to"]
         mean_image = tensors.pop("mean_image", None)
-        preprocessing = Preprocessing(**_tuples(header["preprocessing"]), mean_image=mean_image)
+        preprocessing = Preprocessing(**as_tuples(header["preprocessing"]), mean_image=mean_image)
         if header["model"] == "vgg16":
             model = pretrained_vgg16()
             if weights_fingerprint(model.up_to(up_to)) != header["frozen"]:
                 raise ValueError(f"{path} was fitted to other VGG-16 weights than those here.")
             tensors = {**model.up_to(up_to).state_dict(), **tensors}
         else:
-            architecture = Architecture(**_tuples(header["architecture"]))
+            architecture = Architecture(**as_tuples(header["architecture"]))
             model = ZFNet(architecture, classes or 1, preprocessing, name=name)
         if header.get("new_head"):
             model = with_new_head(model, up_to, classes, name)
@@ -92,7 +95,7 @@ def _read(path: Path) -> Classifier:
     return model
 
 
-def _tuples(values: dict[str, Any]) -> dict[str, Any]:
+def as_tuples(values: dict[str, Any]) -> dict[str, Any]:
     """JSON has only lists."""
     return {
         key: tuple(value) if isinstance(value, list) else value for key, value in values.items()

@@ -1,5 +1,6 @@
 """Other people's nets, from the Hugging Face hub: VGG-16, and DINOv2 for comparison."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from helpers.convnet.classifier import Classifier
+from helpers.core.files import writing
 from helpers.core.paths import data_root, shipped
 from helpers.datasets.preprocessing import Preprocessing
 
@@ -16,8 +18,8 @@ HUB_MODELS = {"vgg16": ("timm/vgg16.tv_in1k", 553), "dinov2": ("facebook/dinov2-
 VGG16_BLOCKS = ((64,) * 2, (128,) * 2, (256,) * 3, (512,) * 3, (512,) * 3)
 
 
-def _by_hand(name: str) -> Path:
-    return data_root() / "models" / f"{name}.safetensors"
+def _by_hand(name: str, root: Path | None = None) -> Path:
+    return (root or data_root()) / "models" / f"{name}.safetensors"
 
 
 def local_weights(name: str) -> Path | None:
@@ -46,6 +48,14 @@ def hub_weights(name: str) -> Path:
             f"https://huggingface.co/{repository}/resolve/main/model.safetensors "
             f"elsewhere and save it as {_by_hand(name)}"
         ) from error
+
+
+def share_weights(name: str, root: Path) -> Path:
+    """Put a copy of a hub model's weights in a folder of data sets."""
+    if not (place := _by_hand(name, root)).is_file():
+        with writing(place) as scratch:
+            shutil.copyfile(hub_weights(name), scratch)
+    return place
 
 
 def _read_weights(name: str) -> dict[str, Tensor]:

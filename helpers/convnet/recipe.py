@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 
+def warm_cosine(done: float) -> float:
+    """The share of the full learning rate at this share of the run: up fast, then down."""
+    return min(1.0, done / 0.04) * (1 + math.cos(math.pi * done)) / 2
+
+
 @dataclass(frozen=True)
 class Recipe:
     """The defaults are §3 of the paper."""
@@ -42,9 +47,7 @@ class Recipe:
     def rate(self, epoch: float, held_out_losses: Sequence[float] = ()) -> float:
         """The learning rate at a fractional `epoch`, given each finished epoch's held-out loss."""
         if self.schedule == "cosine":
-            done = epoch / self.epochs
-            warm_up = min(1.0, done / 0.04)
-            return self.learning_rate * warm_up * (1 + math.cos(math.pi * done)) / 2
+            return self.learning_rate * warm_cosine(epoch / self.epochs)
         # The authors lowered it by hand. Our rule: a tenth after five epochs with no new best.
         rate, best, stalled = self.learning_rate, math.inf, 0
         for loss in held_out_losses:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from helpers.convnet.augment import augment
 from helpers.convnet.recipe import COURSE_RECIPE, Recipe
 from helpers.convnet.scoring import predict, score
 from helpers.convnet.zfnet import COURSE, Architecture, ZFNet, initialise
-from helpers.core.device import Precision, computing_in, pick_device
+from helpers.core.device import Precision, computing_in, pick_device, send
+from helpers.core.together import ahead, averaged, my_share, rank_and_count, sharing_gradients
 from helpers.datasets.decoding import Decoded, decode
 from helpers.datasets.folders import PhotoSet
 from helpers.datasets.preprocessing import Fit
@@ -91,6 +92,8 @@ class Trainer:
             centre(weight.data)
         groups: Any = [{"params": weights, "weight_decay": recipe.weight_decay}, {"params": biases}]
         self.optimiser = torch.optim.SGD(groups, recipe.learning_rate, recipe.momentum, fused=True)
+        self.optimisers = [self.optimiser]
+        self.shared = sharing_gradients(self.model)
 
     def _split(self) -> tuple[Tensor, Tensor]:
         """Rows to learn from, and rows set aside. Every seed sets the same ones aside."""
@@ -107,11 +110,25 @@ class Trainer:
     def finished(self) -> bool:
         return len(self.history) >= self.recipe.epochs
 
-    def step(self, x: Tensor, labels: Tensor) -> Tensor:
+    @property
+    def epoch_size(self) -> int:
+        return len(self.rows)
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "architecture": asdict(self.model.architecture),
+            "recipe": asdict(self.recipe),
+            "preprocessing": self.model.preprocessing.header(),
+            "seed": self.seed,
+            "photos": self.photos.describe()["fingerprint"],
+        }
+
+    def step(self, x: Tensor, labels: Tensor, share: float = 1.0) -> Tensor:
         """One step of SGD on a batch (N×3×H×W). Returns the loss, still on the device."""
         with computing_in(self.precision, self.device):
-            logits = self.model(x)
+            logits = self.shared(x)
         loss = F.cross_entropy(logits.float(), labels, label_smoothing=self.recipe.label_smoothing)
+        loss = share * loss  # not 1 only when several processes divide a batch unevenly
         self.optimiser.zero_grad()
         loss.backward()
         for weight in self.centred:
@@ -123,6 +140,11 @@ class Trainer:
         if self.recipe.max_rms:
             renormalise(self.model, self.recipe.max_rms)
         return loss.detach()
+
+    def _load(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Photos and labels on the device. Bytes are a quarter of the cost of floats to send."""
+        squares = self.squares.index_select(0, rows)
+        return send(squares, self.device), send(self.labels[rows], self.device)
 
     def run_epoch(self, after_step: Callable[[int], object] | None = None) -> dict[str, Any]:
         """Show every photo once, and add a line to `history`.
@@ -140,16 +162,19 @@ class Trainer:
             order = self.rows[torch.randperm(len(self.rows))]
             # Batches of nearly equal size: a last one of two or three photos jolts the weights.
             batches = order.tensor_split(math.ceil(len(order) / self.recipe.batch_size))
-            for done, rows in enumerate(batches):
+            if rank := rank_and_count()[0]:  # the same order, but its own crops and dropout
+                torch.manual_seed(self.seed * 100_003 + epoch + 1 + 1009 * rank)
+            loaded = ahead(lambda rows: self._load(my_share(rows)[0]), batches, self.device)
+            for done, (rows, (squares, labels)) in enumerate(zip(batches, loaded, strict=True)):
                 rate = self.recipe.rate(epoch + (done + 0.5) / len(batches), earlier)
                 for group in self.optimiser.param_groups:
                     group["lr"] = rate
-                squares = self.squares.index_select(0, rows).to(self.device)
                 x = augment(squares, self.model.preprocessing, self.recipe)
-                total += len(rows) * self.step(x, self.labels[rows].to(self.device))
+                total += len(rows) * self.step(x, labels, my_share(rows)[1])
                 if after_step:
                     after_step(len(rows))
         self.model.eval()
+        total = averaged(total)
         if not (total.isfinite() and all(p.isfinite().all() for p in self.model.parameters())):
             raise FloatingPointError(
                 f"The loss became NaN or infinite in epoch {epoch + 1}. Lower the learning rate."

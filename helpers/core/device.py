@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Precision = Literal["float32", "bfloat16", "fastest"]
 
@@ -32,6 +32,13 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
 def device_of(model: nn.Module) -> torch.device:
     """Where the model's weights are."""
     return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+
+
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """`values.to(device)`, but Python does not wait for a GPU to finish its queue first."""
+    if device.type == "cuda" and values.is_cpu:
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+    return values.to(device)
 
 
 def has_bfloat16(device: torch.device) -> bool:

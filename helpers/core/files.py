@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ from helpers.core.paths import PathLike
 
 # The version of each stored format. Raising one needs a migration in `check_format`, and
 # tests/stored/ keeps a sample of every version ever released.
-FORMATS = {"checkpoint": 1, "training-state": 1, "index": 1, "record": 1}
+FORMATS = {"checkpoint": 1, "training-state": 1, "index": 1, "record": 1, "regions": 1}
 
 
 @contextmanager
@@ -29,6 +30,23 @@ def writing(path: PathLike) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def read_json(path: PathLike) -> Any:
+    """A JSON file's value. A key that is given twice is an error: one of the two would be lost."""
+
+    def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(values := dict(pairs)) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise ValueError(f'"{key}" is given twice in {json.dumps(values)[:80]}')
+        return values
+
+    try:
+        return json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=once)
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as that. ({error})") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 
 def stamp(kind: str) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """Where files live."""
 
 import os
+import re
 from pathlib import Path
 
 from platformdirs import user_cache_path, user_data_path
 
 PathLike = str | os.PathLike[str]
 
-UPLOAD_MEGABYTES = 100  # `seetell lab` lets this much through
+LESSON = r"\d\d_[a-z_]+\.ipynb"
 PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -19,6 +20,11 @@ def in_checkout() -> bool:
 def shipped(*parts: str) -> Path:
     """A path under the course's own `data/` or `notebooks/`, in a wheel or in a checkout."""
     return (PACKAGE.parent if in_checkout() else PACKAGE).joinpath(*parts)
+
+
+def lesson_paths() -> list[Path]:
+    """The course's notebooks in order, without the copies that a learner made beside them."""
+    return sorted(p for p in shipped("notebooks").iterdir() if re.fullmatch(LESSON, p.name))
 
 
 def data_root() -> Path:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from helpers.core.files import check_format, stamp, writing
+from helpers.core.files import check_format, read_json, stamp, writing
 from helpers.core.paths import PathLike, shipped
 
 
@@ -40,11 +40,7 @@ def load_record(name: PathLike) -> Record:
     path = ours.get(str(name), Path(name).expanduser())
     if not path.is_file():
         raise FileNotFoundError(f"There is no record {name}. Shipped: {', '.join(sorted(ours))}.")
-    try:
-        stored = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    check_format(stored, "record", path)
+    check_format(stored := read_json(path), "record", path)
     names = [part.name for part in fields(Record)]
     if missing := [name for name in names if name not in stored]:
         raise ValueError(f"The record {path} lacks: {', '.join(missing)}.")

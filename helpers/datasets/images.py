@@ -2,7 +2,8 @@
 
 import io
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -40,6 +41,28 @@ class BadPhotoError(ValueError):
 
 def load_image(source: PathLike | BinaryIO) -> Image.Image:
     """An upright 8-bit sRGB image from a path or an open file. Transparency becomes white."""
+    with _opened(source) as image:
+        image.load()
+        turn = _turn(image)
+        return _to_rgb(image if turn is None else image.transpose(turn))
+
+
+def photo_size(path: PathLike) -> tuple[int, int]:
+    """The width and height that `load_image` would give, without decoding where that can be."""
+    with _opened(path) as image:
+        if image.format == "TIFF":  # Pillow turns these itself
+            image.load()
+        on_its_side = _turn(image) in [UPRIGHT[orientation] for orientation in (5, 6, 7, 8)]
+        return (image.height, image.width) if on_its_side else image.size
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    # Not `exif_transpose`, which rewrites the tags and fails on a single faulty one.
+    return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
+
+
+@contextmanager
+def _opened(source: PathLike | BinaryIO) -> Iterator[Image.Image]:
     if isinstance(source, str | os.PathLike):
         name = source = os.path.expanduser(source)
     else:
@@ -48,10 +71,7 @@ def load_image(source: PathLike | BinaryIO) -> Image.Image:
         with Image.open(source, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image.load()
-            # Not `exif_transpose`, which rewrites the tags and fails on a single faulty one.
-            turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
-            return _to_rgb(image if turn is None else image.transpose(turn))
+            yield image
     except (FileNotFoundError, IsADirectoryError, PermissionError):
         raise
     except Image.DecompressionBombError:

@@ -8,6 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from helpers.core.device import send
+
 Fit = Literal["crop", "squash"]
 
 
@@ -58,7 +60,7 @@ class Preprocessing:
         std = torch.tensor(self.std).expand(self.size, 3)
         # Rows are flattened because arithmetic over an innermost axis of 3 is slow.
         rows = crops.flatten(-2).to(torch.float32, copy=True)
-        rows.sub_(mean.flatten(-2).to(rows.device)).div_(std.flatten().to(rows.device))
+        rows.sub_(send(mean.flatten(-2), rows.device)).div_(send(std.flatten(), rows.device))
         return rows.unflatten(-1, (-1, 3)).permute(0, 3, 1, 2)
 
     def inputs(self, squares: Tensor, device: torch.device | None = None) -> Tensor:

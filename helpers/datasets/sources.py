@@ -5,11 +5,14 @@ import shutil
 import sys
 import tarfile
 import tempfile
+import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
+from helpers.core.files import writing
 from helpers.core.paths import PathLike, data_root
 
 
@@ -19,9 +22,14 @@ class Source:
     url: str = ""  # none if it is had by registration only
     md5: str = ""
     inner: str = ""  # an archive within the archive
+    size: int = 0  # in bytes, where no checksum is published. A zip's own CRCs check the rest
+    more: tuple["Source", ...] = ()  # further archives for the same folder
+    by_hand: str = ""  # what to do if there is no address
 
 
-# Addresses and checksums are those of torchvision 0.29.
+GENOME_PHOTOS = "https://cs.stanford.edu/people/rak248/VG_100K_2"
+GENOME_TEXTS = "https://homes.cs.washington.edu/~ranjay/visualgenome/data/dataset"
+# The addresses with checksums are those of torchvision 0.29.
 SOURCES = {
     "imagenette": Source(
         "imagenette2",
@@ -44,7 +52,21 @@ SOURCES = {
         "https://thor.robots.ox.ac.uk/pascal/VOC/voc2012/VOCtrainval_11-May-2012.tar",
         "6cd6e144f989b92b3379bac3b3de84fd",
     ),
-    "imagenet": Source("imagenet"),
+    "imagenet": Source("imagenet", by_hand="Put its train/ and val/ in $SEETELL_DATA/imagenet"),
+    "flickr-entities": Source(
+        "flickr-entities",
+        by_hand="Its photos come by request: put them, Annotations/, Sentences/, train.txt and "
+        "val.txt in $SEETELL_DATA/flickr-entities",
+    ),
+    "visual-genome": Source(
+        "visual-genome",
+        f"{GENOME_TEXTS}/region_descriptions.json.zip",
+        size=127_377_968,
+        more=(
+            Source("", f"{GENOME_PHOTOS}/images.zip", size=9_731_705_982),
+            Source("", f"{GENOME_PHOTOS}/images2.zip", size=5_471_658_058),
+        ),
+    ),
 }
 
 
@@ -59,46 +81,67 @@ def locate(data: PathLike) -> tuple[Path, str]:
         return folder, folder.resolve().name
     folder = data_root() / SOURCES[name].folder
     if not folder.is_dir():
-        how = f"Run `seetell fetch {name}`" if SOURCES[name].url else "Put train/ and val/ there"
+        how = f"Run `seetell fetch {name}`" if SOURCES[name].url else SOURCES[name].by_hand
         raise FileNotFoundError(f"{name} is not in {folder}. {how}, or set SEETELL_DATA.")
     return folder, name
 
 
-def fetch(source: Source) -> Path:
+def fetch(source: Source, root: Path | None = None) -> Path:
     """Download, verify and unpack a set. Its folder appears only once it is complete."""
-    root = data_root()
+    root = root or data_root()
     target = root / source.folder
-    if target.is_dir():
+    if _holds_files(target):
         return target
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / ".lock"):
-        if target.is_dir():  # another process fetched it while we waited
+        if _holds_files(target):  # another process fetched it while we waited
             return target
-        archive = root / source.url.rpartition("/")[2]
-        if not (by_hand := archive.exists()):
-            _download(source, archive)
-        elif _md5(archive) != source.md5:
-            raise ValueError(f"{archive} is not the publisher's whole file. Delete it and retry.")
-        print(f"Unpacking {archive.name}", file=sys.stderr)
+        for leftover in root.glob(".unpacking-*"):  # of a process that was killed
+            shutil.rmtree(leftover)
+        parts = {root / part.url.rpartition("/")[2]: part for part in (source, *source.more)}
+        by_hand = [archive for archive in parts if archive.exists()]
+        for archive, part in parts.items():
+            if archive not in by_hand:
+                _download(part, archive)
+            elif not _is_whole(archive, part):
+                raise ValueError(
+                    f"{archive} is not the publisher's whole file. Delete it and retry."
+                )
         with tempfile.TemporaryDirectory(dir=root, prefix=".unpacking-") as scratch:
-            _unpack(archive, Path(scratch))
+            # Several archives lie loose in the set's folder; a single one holds that folder.
+            into = Path(scratch, source.folder if source.more else "")
+            for archive in parts:
+                print(f"Unpacking {archive.name}", file=sys.stderr)
+                _unpack(archive, into)
             if source.inner:
-                _unpack(Path(scratch, source.inner), Path(scratch))
+                _unpack(into / source.inner, into)
             whole = Path(scratch, source.folder)
             target.parent.mkdir(exist_ok=True)
+            if target.is_dir():  # an empty one
+                target.rmdir()
             (whole if whole.is_dir() else Path(scratch, target.name)).rename(target)
-        if not by_hand:
+        for archive in set(parts) - set(by_hand):
             archive.unlink()
     return target
+
+
+def _holds_files(folder: Path) -> bool:
+    return folder.is_dir() and any(folder.iterdir())
+
+
+def _is_whole(archive: Path, source: Source) -> bool:
+    return _md5(archive) == source.md5 if source.md5 else archive.stat().st_size == source.size
 
 
 def _download(source: Source, archive: Path) -> None:
     import pooch
 
     try:
-        pooch.retrieve(
-            source.url, f"md5:{source.md5}", archive.name, archive.parent, progressbar=True
-        )
+        with writing(archive) as scratch:
+            pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 20)(source.url, scratch, None)
+            if not _is_whole(scratch, source):
+                what = "MD5 hash" if source.md5 else "size"
+                raise ValueError(f"the {what} of what came is not the publisher's.")
     except (OSError, ValueError) as error:
         raise ConnectionError(
             f"Could not download {source.url}: {error}\n"
@@ -113,11 +156,11 @@ def _md5(path: Path) -> str:
 
 def _unpack(archive: Path, folder: Path) -> None:
     """Neither way lets a member land outside `folder`."""
-    if archive.suffix == ".zip":
-        shutil.unpack_archive(archive, folder)
-        return
     try:
-        with tarfile.open(archive) as tar:
-            tar.extractall(folder, filter="data")
-    except tarfile.TarError as error:
+        if archive.suffix == ".zip":
+            shutil.unpack_archive(archive, folder)
+        else:
+            with tarfile.open(archive) as tar:
+                tar.extractall(folder, filter="data")
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, shutil.ReadError) as error:
         raise ValueError(f"Could not unpack {archive.name}: {error}") from None

@@ -52,7 +52,7 @@ class _NormaliseOnTheWayUp(torch.autograd.Function):
         return reconstruction, None
 
 
-def _up(layer: nn.Module, x: Tensor, method: Method) -> Any:
+def run_up(layer: nn.Module, x: Tensor, method: Method) -> Any:
     """Run one layer, so that the way back down follows `method`."""
     if isinstance(layer, nn.ReLU):
         x = x if method == "deconvnet" else x.relu()  # a stock ReLU remembers its forward mask
@@ -106,7 +106,7 @@ def project(
     with _tracing(model, layer, method, precision) as layers:
         x = maps = one_input(model, x).requires_grad_()
         for _, module in layers:
-            maps = _up(module, maps, method)
+            maps = run_up(module, maps, method)
         if not 0 <= channel < maps.shape[1]:
             raise ValueError(f"{layer} has channels 0 to {maps.shape[1] - 1}, not {channel}.")
         kept = maps[0, channel]
@@ -170,9 +170,9 @@ def project_fields(
 def _up_within(
     layer: nn.Module, x: Tensor, corners: Tensor, shape: tuple[int, ...], method: Method
 ) -> Any:
-    """`_up` on windows of a C×H×W map. The windows hold their own padding."""
+    """`run_up` on windows of a C×H×W map. The windows hold their own padding."""
     if not isinstance(layer, nn.Conv2d | nn.MaxPool2d):
-        return _up(layer, x, method)
+        return run_up(layer, x, method)
     rows = corners[:, :1] + torch.arange(x.shape[2])
     columns = corners[:, 1:] + torch.arange(x.shape[3])
     inside = ((rows >= 0) & (rows < shape[1]))[:, :, None]

@@ -1,6 +1,20 @@
 """Figures and widgets. They draw what the other packages compute."""
 
+from helpers.show.boxes import draw_boxes, draw_grid, draw_regions
 from helpers.show.changes import covered_faces, delta_table, invariance
+from helpers.show.describing import (
+    ap_grid,
+    captions,
+    draw_truth,
+    failures,
+    five_losses,
+    hits,
+    strip,
+    table_one,
+    table_two,
+    train_captioner_live,
+)
+from helpers.show.explaining import probe_sheet
 from helpers.show.learning import filter_sizes, train_live, training_log
 from helpers.show.network import (
     answers,
@@ -24,12 +38,19 @@ __all__ = [
     "ablation_plot",
     "ablation_table",
     "answers",
+    "ap_grid",
     "architecture",
+    "captions",
     "confusion",
     "covered_faces",
     "delta_table",
     "dependence_table",
+    "draw_boxes",
+    "draw_grid",
+    "draw_regions",
+    "draw_truth",
     "ensemble_table",
+    "failures",
     "feature_maps",
     "fields",
     "fig2",
@@ -38,7 +59,9 @@ __all__ = [
     "fig6",
     "filter_sheet",
     "filter_sizes",
+    "five_losses",
     "frequencies",
+    "hits",
     "images",
     "invariance",
     "layer_table",
@@ -47,11 +70,16 @@ __all__ = [
     "nearness_curves",
     "numbers",
     "per_layer",
+    "probe_sheet",
     "projections",
     "recorded_nearness",
     "seen_by",
     "stretch",
+    "strip",
+    "table_one",
+    "table_two",
     "top_nine",
+    "train_captioner_live",
     "train_live",
     "training_log",
     "transfer_table",

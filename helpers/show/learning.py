@@ -1,6 +1,6 @@
 """Figures of training (lesson 02)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from IPython.display import display
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from helpers.convnet.training import Trainer
 from helpers.core.records import Record
+from helpers.core.runs import Resumable
 from helpers.show.page import COLOURS, Picture, draw_lines, put, style
 from helpers.show.tiles import filter_sheet
 
@@ -38,11 +39,18 @@ def train_live(trainer: Trainer, redraw_seconds: float = 2) -> None:
     """Train to the end, redrawing the curves as it goes."""
     caption = f"Live: a new ZFNet on {len(trainer.rows):,} of {trainer.photos.name}, "
     caption += f"with {len(trainer.held_out):,} more held out."
-    handle, waited = None, redraw_seconds
+    epochs = trainer.recipe.epochs
+    redraw_while_training(
+        trainer, lambda: _curves(trainer.history, epochs, caption), redraw_seconds
+    )
+
+
+def redraw_while_training(trainer: Resumable, draw: Callable[[], Picture], seconds: float) -> None:
+    handle, waited = None, seconds
     while not trainer.finished:
         waited += trainer.run_epoch()["seconds"]
-        if waited >= redraw_seconds or trainer.finished:  # drawing can take longer than an epoch
-            figure, waited = _curves(trainer.history, trainer.recipe.epochs, caption), 0
+        if waited >= seconds or trainer.finished:  # drawing can take longer than an epoch
+            figure, waited = draw(), 0
             if handle is None:
                 handle = display(figure, display_id=True)
             else:

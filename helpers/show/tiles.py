@@ -1,11 +1,13 @@
 """Tensors as images. Figures and widgets share these, so they show the same thing."""
 
+import base64
+import io
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from matplotlib import colormaps
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
 from helpers.convnet.classifier import Classifier
@@ -15,6 +17,14 @@ from helpers.probes.top import Gallery
 def to_image(pixels: Tensor) -> Image.Image:
     """3×H×W bytes."""
     return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
+
+
+def data_uri(image: Image.Image) -> str:
+    if max(image.size) > 1200:
+        image = ImageOps.contain(image, (1200, 1200))
+    kind, buffer = "png" if image.width < 120 else "jpeg", io.BytesIO()
+    image.save(buffer, kind, quality=90)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def seen_by(model: Classifier, x: Tensor) -> Image.Image:

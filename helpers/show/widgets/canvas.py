@@ -7,7 +7,7 @@ import anywidget
 import traitlets
 from PIL import Image
 
-from helpers.show.widgets.markup import data_uri
+from helpers.show.tiles import data_uri
 
 
 class PhotoCanvas(anywidget.AnyWidget):

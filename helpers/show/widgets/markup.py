@@ -1,21 +1,12 @@
 """The bits of HTML that widgets answer with. Much faster than a figure, and all text is escaped."""
 
-import base64
-import io
 from collections.abc import Iterable
 from html import escape
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from helpers.show.page import Table
-
-
-def data_uri(image: Image.Image) -> str:
-    if max(image.size) > 1200:
-        image = ImageOps.contain(image, (1200, 1200))
-    kind, buffer = "png" if image.width < 120 else "jpeg", io.BytesIO()
-    image.save(buffer, kind, quality=90)
-    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+from helpers.show.tiles import data_uri
 
 
 def tile(image: Image.Image, title: str, width: int = 224) -> str:

@@ -1,8 +1,5 @@
 """Choosing a photo, or uploading one."""
 
-import io
-import re
-from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
 from weakref import WeakSet
@@ -13,27 +10,13 @@ from PIL import Image
 from torch import Tensor
 
 from helpers.convnet.classifier import Classifier
-from helpers.core.files import writing
-from helpers.core.paths import UPLOAD_MEGABYTES, my_photos
+from helpers.core.paths import my_photos
 from helpers.datasets.folders import PhotoSet
-from helpers.datasets.images import SUFFIXES, find_photos, load_image
+from helpers.datasets.images import find_photos, load_image
 from helpers.show.widgets.panel import ModelPicker, Panel, alert
+from helpers.show.widgets.upload import Uploader
 
 MOST_LISTED = 500  # a menu of all ImageNet would stall the browser
-
-
-def keep_upload(name: str, content: bytes) -> Path:
-    """Put a photo in `my_photos/`. It never replaces a different one of the same name."""
-    file = io.BytesIO(content)
-    file.name = name
-    load_image(file)  # refuse what is no photo before anything is written
-    plain = Path(re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", name).lstrip(". ") or "photo")
-    suffix = plain.suffix if plain.suffix.lower() in SUFFIXES else ".jpg"  # so that it is listed
-    paths = (my_photos() / f"{plain.stem[:60]}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))
-    path = next(path for path in paths if not path.exists() or path.read_bytes() == content)
-    with writing(path) as scratch:
-        scratch.write_bytes(content)
-    return path
 
 
 class PhotoPicker(ui.Box):
@@ -48,17 +31,12 @@ class PhotoPicker(ui.Box):
         start = start or listed.paths[0]
         self._given.setdefault(start, start.name)
         self.menu = ui.Dropdown(options=self._options(), value=start, description="photo")
-        self.upload = ui.FileUpload(
-            accept=",".join(SUFFIXES),
-            description=f"Upload, to {UPLOAD_MEGABYTES} MB",
-            layout={"width": "190px"},
-        )
+        self.upload = Uploader(self._uploaded)
         self.message = ui.HTML()
         super().__init__([self.menu, self.upload, self.message], layout={"flex_flow": "row wrap"})
         self.value = start
         self._loaded: tuple[Path, Image.Image] | None = None
         self.menu.observe(self._chosen, "value")
-        self.upload.observe(self._uploaded, "value")
         self._open.add(self)
 
     def _options(self) -> list[tuple[str, Path]]:
@@ -69,14 +47,9 @@ class PhotoPicker(ui.Box):
     def _chosen(self, _: Any) -> None:
         self.value, self.message.value = self.menu.value, ""
 
-    def _uploaded(self, _: Any) -> None:
-        if not self.upload.value:
-            return
-        file, self.upload.value = self.upload.value[0], ()  # so the same file can be sent again
-        try:
-            path = keep_upload(file["name"], bytes(file["content"]))
-        except (OSError, ValueError) as error:
-            self.message.value = alert(error)
+    def _uploaded(self, path: Path | Exception) -> None:
+        if isinstance(path, Exception):
+            self.message.value = alert(path)
             return
         for picker in self._open:
             picker._relist()

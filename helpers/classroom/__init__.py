@@ -1,0 +1,1 @@
+"""For teachers: other editions of the lessons, and marking what students hand in."""

@@ -1,0 +1,154 @@
+"""seetell evaluate"""
+
+import json
+import sys
+import warnings
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from helpers.cli.options import add_run_options, new_run_folder, positive
+from helpers.core.checkpoints import weights_fingerprint
+from helpers.core.device import describe_hardware, pick_device, precision_name
+from helpers.core.progress import progress
+from helpers.core.records import Record
+from helpers.datasets.annotations import load_regions, splits_of
+from helpers.datasets.images import load_image
+from helpers.datasets.regions import RegionSet
+from helpers.densecap.fcln import FCLN
+from helpers.densecap.loading import load_captioner
+from helpers.densecap.meteor import SCORES, Scorer, scorer, word_score
+from helpers.densecap.metric import Evaluation, agreement, evaluate
+from helpers.densecap.results import Regions, load_results
+from helpers.densecap.tables import Contest
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", help="a folder of described regions, or flickr-entities, visual-genome, bundled")
+    add("--model", nargs="+", default=[], help="fcln (default), checkpoints or runs' folders")
+    add("--results", nargs="+", default=[], metavar="FILE", help="score these results.json")
+    add("--split", choices=("train", "val", "test", "all"), help="default: val if there is one")
+    add("--most", type=positive, help="a random sample of this many photos")
+    add("--score", choices=SCORES, default="meteor", help="'words' needs no Java (default: meteor)")
+    add("--table", type=int, choices=(1, 2), help="train the baselines too, for the paper's table")
+    add("--json", action="store_true", help="print the results as JSON")
+    add("--out", help="the record's file (default: one under ./runs/)")
+    add_run_options(parser, precision="float32")
+
+
+def run(options: Namespace) -> None:
+    if options.table and options.results:
+        raise ValueError("--table needs models, not --results.")
+    score = word_score if options.table == 2 else scorer(options.score)
+    split = options.split or ("val" if "val" in splits_of(options.data) else "train")
+    if options.table and split not in ("val", "test"):
+        raise ValueError(
+            "--table trains on a train split, and needs a val or test one to score on."
+        )
+    photos = load_regions(options.data, split)
+    photos = photos.sample(options.most or len(photos), options.seed)
+    models: dict[str, FCLN] = {}
+    for given in options.model or ["fcln"] * (not options.results):
+        model = load_captioner(given, options.device)
+        models[model.name + f" ({len(models) + 1})" * (model.name in models)] = model
+
+    if options.table:
+        first, *others = models
+        contest = Contest(models[first], load_regions(options.data), options.precision)
+        if options.table == 1:
+            rows = contest.table_one(photos, score, {name: models[name] for name in others})
+        else:
+            rows = contest.table_two(photos)
+    else:
+        said = {name: _caption(model, photos, options) for name, model in models.items()}
+        if options.results:
+            _add_results(options.results, photos, said)
+        rows = _rows(said, photos, score, models)
+
+    device = pick_device(options.device)
+    record = Record(
+        f"table-{options.table}" if options.table else "evaluation",
+        {"rows": rows},
+        {"language_score": options.score, "precision": precision_name(options.precision, device)},
+        photos.describe(options.note),
+        describe_hardware(device),
+        options.seed,
+        {name: weights_fingerprint(model) for name, model in models.items()},
+        options.command,
+    )
+    record.save(out := options.out or new_run_folder("evaluate") / "evaluation.json")
+    print(json.dumps({**rows[0], "rows": rows}) if options.json else _text(record, photos))
+    print(f"The record is {out}", file=sys.stderr)
+
+
+def _caption(model: FCLN, photos: RegionSet, options: Namespace) -> list[Regions]:
+    said = []
+    with progress(len(photos), "captioning") as bar:
+        for photo in photos:
+            said.append(model.caption(load_image(photo.path), precision=options.precision))
+            bar.update()
+    return said
+
+
+def _add_results(files: list[str], photos: RegionSet, said: dict[str, list[Regions]]) -> None:
+    """A photo that a file leaves out counts as one with nothing found."""
+    nothing = Regions(torch.zeros(0, 4), torch.zeros(0), [])
+    for n, file in enumerate(files, start=1):
+        results = load_results(file)
+        names = results.names_for(photos.photo_set().files)
+        if not any(names):
+            example = f"such as {next(iter(results.regions), 'none')}"
+            raise ValueError(f"None of the photos of {file} ({example}) is in {photos.name}.")
+        if missing := names.count(None):
+            warnings.warn(
+                f"{file} lacks {missing:,} photo(s), whose regions count as missed.", stacklevel=1
+            )
+        pairs = zip(names, photos, strict=True)
+        label = Path(file).name + f" ({n})" * (Path(file).name in said)
+        said[label] = [results.in_photo(name, p.size) if name else nothing for name, p in pairs]
+
+
+def _rows(
+    said: dict[str, list[Regions]], photos: RegionSet, score: Scorer, models: dict[str, FCLN]
+) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    first: Evaluation | None = None
+    for name, regions in said.items():
+        scored = evaluate(regions, photos, score)
+        row = {"model": name, **scored.summary(draws=200)}
+        if first:  # on the same resampled photos, so that their luck cancels
+            gaps = scored.resampled() - first.resampled()
+            row["difference"] = np.percentile(gaps, [2.5, 97.5]).round(2).tolist()
+        if score is not word_score:
+            row["word_score"] = agreement(scored, evaluate(regions, photos))
+        if name in models:
+            drawn = (
+                m.kinds()[: int((m.found.scores >= models[name].threshold).sum())]
+                for m in scored.matches
+            )
+            row["drawn"] = dict(Counter(kind for kinds in drawn for kind in kinds))
+        rows.append(row)
+        first = first or scored
+    return rows
+
+
+def _text(record: Record, photos: RegionSet) -> str:
+    rows = record.results["rows"]
+    if record.kind != "evaluation":
+        from helpers.show.describing import table_one, table_two
+
+        return repr(table_one(record) if record.kind == "table-1" else table_two(rows, f"{photos}"))
+    lines = [f"{photos}. With {SCORES[record.settings['language_score']]}:"]
+    for row in rows:
+        low, high = row["interval"]
+        line = f"  {row['model']}: mAP {row['map']:.2f} (95% interval {low:.2f} to {high:.2f}), "
+        line += f"boxes alone {row['localisation']:.2f}, language alone {row['language']:.3f}"
+        if "difference" in row:
+            line += "; {:+.2f} to {:+.2f} against the first".format(*row["difference"])
+        lines.append(line)
+    return "\n".join(lines)

@@ -1,0 +1,47 @@
+"""seetell train, for the FCLN"""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from helpers.cli.options import overridden
+from helpers.core.runs import folder_for
+from helpers.core.together import leads
+from helpers.datasets.annotations import load_regions
+from helpers.densecap.configuration import COURSE, COURSE_RECIPE, PAPER, PAPER_RECIPE
+from helpers.densecap.runs import train
+from helpers.densecap.training import Trainer
+
+NETS = {"fcln": (COURSE, "course"), "fcln-paper": (PAPER, "paper")}
+RECIPES = {"course": COURSE_RECIPE, "paper": PAPER_RECIPE}
+
+
+def run(options: Namespace, given: dict[str, Any]) -> None:
+    configuration, usual = NETS[options.net]
+    recipe = RECIPES[options.recipe or usual]
+
+    configuration, recipe = overridden(configuration, given), overridden(recipe, given)
+    photos = load_regions(options.data, options.split or "train")
+    trainer = Trainer(
+        photos, configuration, recipe, options.seed, options.precision, options.device
+    )
+    folder = options.out or folder_for(trainer, "fcln")
+    trainer.model.name = options.name or f"FCLN {Path(folder).resolve().name}"
+    if leads():
+        words, aside = len(trainer.model.vocabulary), len(trainer.held_out)
+        print(
+            f"{photos}\n{words:,} words, {aside} photos set aside. The run is in {folder}",
+            flush=True,
+        )
+
+    def report(line: dict[str, Any]) -> None:
+        parts = [f"{name} {loss:.3f}" for name, loss in line["losses"].items()]
+        if "held_out" in line:
+            parts.append(f"held-out mAP (word score) {line['held_out']['map']:.1f}")
+        parts.append(f"{trainer.epoch_size / max(line['seconds'], 0.01):.1f} photos/s")
+        print(f"epoch {line['epoch']}/{recipe.epochs}: {', '.join(parts)}", flush=True)
+
+    results = train(trainer, folder, report, options.command, options.note).results
+    if leads():
+        print(f"On its own training photos: mAP (word score) {results['train']['map']:.1f}")
+        print(f"Open it with load_captioner({str(folder)!r}).")

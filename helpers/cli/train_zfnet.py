@@ -1,0 +1,47 @@
+"""seetell train, for a ZFNet"""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from helpers.cli.options import overridden
+from helpers.convnet.recipe import COURSE_RECIPE, PAPER_RECIPE
+from helpers.convnet.runs import default_folder, train
+from helpers.convnet.training import Trainer
+from helpers.convnet.zfnet import ALEXNET, COURSE, PAPER
+from helpers.core.together import by_leader, leads, rank_and_count
+from helpers.datasets.decoding import decode
+from helpers.datasets.folders import train_and_val
+from helpers.datasets.sources import locate
+
+NETS = {"course": COURSE, "paper": PAPER, "alexnet": ALEXNET}
+RECIPES = {"course": COURSE_RECIPE, "paper": PAPER_RECIPE}
+
+
+def run(options: Namespace, given: dict[str, Any]) -> None:
+    net, recipe = NETS[options.net], RECIPES[options.recipe or "course"]
+    net, recipe = overridden(net, given), overridden(recipe, given)
+    (photos, val), fit = train_and_val(*locate(options.data)), options.fit or "crop"
+    if rank_and_count()[1] > 1:  # the others then find the photos decoded
+        by_leader(lambda: len(decode(photos, net.preprocessing(fit)).photos))
+    trainer = Trainer(photos, net, recipe, fit, options.seed, options.precision, options.device)
+    folder = options.out or default_folder(trainer)
+    trainer.model.name = options.name or f"ZFNet {Path(folder).resolve().name}"
+    if leads():
+        aside = len(trainer.held_out)
+        print(f"{trainer.photos}, {aside} set aside. The run is in {folder}", flush=True)
+
+    def report(line: dict[str, Any]) -> None:
+        held_out = f", held-out top-1 {line['held_out']['top1']:.1f}%" if "held_out" in line else ""
+        speed = len(trainer.rows) / max(line["seconds"], 0.01)
+        print(
+            f"epoch {line['epoch']}/{recipe.epochs}: loss {line['loss']:.3f}{held_out}, "
+            f"{speed:.0f} photos/s",
+            flush=True,
+        )
+
+    results = train(trainer, folder, val, report, options.command, options.note).results
+    if leads():
+        for split in (split for split in ("train", "val") if split in results):
+            print(f"{split}: top-1 {results[split]['top1']}%, top-5 {results[split]['top5']}%")
+        print(f"Open it with load_model({str(folder)!r}).")

@@ -1,0 +1,147 @@
+"""`regions.json`, the format that people write themselves, and one way in to all region data."""
+
+import json
+import math
+import unicodedata
+import warnings
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from helpers.core.files import check_format, read_json, stamp, writing
+from helpers.core.paths import PathLike, shipped
+from helpers.datasets.flickr import read_flickr
+from helpers.datasets.genome import DESCRIPTIONS, SPLITS, read_visual_genome
+from helpers.datasets.regions import Region, RegionSet
+from helpers.datasets.sources import locate
+
+OURS = "regions.json"
+SPLIT_NAMES = ("train", "val", "test")
+
+
+def _place(data: PathLike) -> tuple[Path, str]:
+    """The file or folder that holds the annotations, and the set's name."""
+    if data == "bundled":
+        return shipped("data", "photos", OURS), "the model-labelled bundled photos"
+    path, name = locate(data)
+    if path.is_file():
+        return path, path.resolve().parent.name
+    return (path / OURS if (path / OURS).is_file() else path), name
+
+
+def has_regions(data: PathLike) -> bool:
+    path, _ = _place(data)
+    return path.is_file() or (path / DESCRIPTIONS).is_file() or (path / "Sentences").is_dir()
+
+
+def splits_of(data: PathLike) -> list[str]:
+    """Which of "train", "val" and "test" a set has."""
+    path, _ = _place(data)
+    if not has_regions(data):
+        raise FileNotFoundError(
+            f"{path} holds no regions. It needs a {OURS}, Visual Genome's {DESCRIPTIONS}, "
+            "or the Sentences/ and Annotations/ of Flickr30k Entities."
+        )
+    if path.is_file() and path.name != DESCRIPTIONS:
+        used = {split for _, split, _ in _entries(path)}
+        return [split for split in SPLIT_NAMES if split in used]
+    path = path.parent if path.is_file() else path
+    if (path / DESCRIPTIONS).is_file():
+        return list(SPLIT_NAMES) if (path / SPLITS).is_file() else ["train"]
+    return [split for split in SPLIT_NAMES if (path / f"{split}.txt").is_file()]
+
+
+def load_regions(data: PathLike = "bundled", split: str = "train") -> RegionSet:
+    """One split, or "all", of a published set, a folder or a `regions.json`."""
+    (path, name), present = _place(data), splits_of(data)
+    if split not in (*present, "all"):
+        raise ValueError(f"{name} has no {split!r} split. It has: {', '.join(present) or 'none'}.")
+    folder = path.parent if path.is_file() else path
+    if path.is_file() and path.name != DESCRIPTIONS:
+        regions = RegionSet(name if len(present) == 1 else f"{name}, {split}", folder)
+        for file, its_split, described in _entries(path):
+            if split in (its_split, "all"):
+                regions.add(_on_disk(folder, file), described)
+    elif (folder / DESCRIPTIONS).is_file():
+        regions = read_visual_genome(folder, split, every_photo=split == "all")
+    elif split == "all":
+        raise ValueError(f"Choose one split of {name}: {', '.join(present)}.")
+    else:
+        regions = read_flickr(folder, split)
+    unread = "".join(f"\n  {problem}" for problem in regions.unread[:5])
+    if not any(len(photo.boxes) for photo in regions):
+        raise ValueError(f"There is nothing to use in {regions}.{unread}")
+    if unread:
+        warnings.warn(f"Skipped {len(regions.unread):,} photo(s), such as:{unread}", stacklevel=2)
+    return regions
+
+
+def save_regions(regions: RegionSet, path: PathLike) -> None:
+    """Write a `regions.json`. It belongs in the folder of the photos."""
+    photos = []
+    for file, photo in zip(regions.photo_set().files, regions, strict=True):
+        boxes = [[x, y, right - x, low - y] for x, y, right, low in photo.boxes.tolist()]
+        described = [{"box": b, "phrases": p} for b, p in zip(boxes, photo.phrases, strict=True)]
+        photos.append({"file": file, "regions": described})
+    text = json.dumps({**stamp("regions"), "photos": photos}, ensure_ascii=False, indent=1)
+    with writing(path) as scratch:
+        scratch.write_text(text + "\n", encoding="utf-8")
+
+
+def _on_disk(folder: Path, file: str) -> Path:
+    """macOS spells an accented name in another way than the one that people type."""
+    spellings = [folder / file, *(folder / unicodedata.normalize(f, file) for f in ("NFC", "NFD"))]
+    return next((path for path in spellings if path.exists()), spellings[0])
+
+
+def _entries(path: Path) -> list[tuple[str, str, list[Region]]]:
+    """(file, split, regions) for each photo of a `regions.json`."""
+    stored = _with_keys(read_json(path), {"photos"}, {"format", "version", "about"}, str(path))
+    check_format({**stamp("regions"), "version": 1, **stored}, "regions", path)
+    entries: dict[str, tuple[str, str, list[Region]]] = {}
+    for n, photo in enumerate(_listed(stored["photos"], f'{path}: "photos"'), start=1):
+        photo = _with_keys(photo, {"file", "regions"}, {"split"}, where := f"{path}, photo {n}")
+        file, split = photo["file"], photo.get("split", "train")
+        if not isinstance(file, str) or _escapes(file := file.replace("\\", "/")):
+            raise ValueError(f'{where}: "file" must be a name below {path.parent}, not {file!r}.')
+        where = f"{where} ({file})"
+        if split not in SPLIT_NAMES:
+            raise ValueError(f'{where}: "split" is train, val or test, not {split!r}.')
+        if (key := unicodedata.normalize("NFC", Path(file).as_posix())) in entries:
+            raise ValueError(f"{where} is listed twice. Put its regions in one entry.")
+        regions = enumerate(_listed(photo["regions"], f'{where}: "regions"'), start=1)
+        entries[key] = file, split, [_region(r, f"{where}, region {k}") for k, r in regions]
+    return list(entries.values())
+
+
+def _escapes(file: str) -> bool:
+    return bool(PureWindowsPath(file).anchor) or ".." in file.split("/")
+
+
+def _region(region: Any, where: str) -> Region:
+    region = _with_keys(region, {"box", "phrases"}, set(), where)
+    box, phrases = region["box"], region["phrases"]
+    numbers = isinstance(box, list) and all(type(n) in (int, float) for n in box)
+    if not (numbers and len(box) == 4 and all(map(math.isfinite, box))):
+        raise ValueError(f'{where}: "box" must be four numbers, x, y, width, height, not {box}.')
+    if max(box) <= 1 and min(box[2:]) > 0:
+        raise ValueError(f'{where}: "box" is in pixels, and {box} looks like shares of the photo.')
+    phrases = [phrases] if isinstance(phrases, str) else phrases
+    if not (isinstance(phrases, list) and all(isinstance(phrase, str) for phrase in phrases)):
+        raise ValueError(f'{where}: "phrases" must be a text or a list of texts, not {phrases}.')
+    return box, phrases
+
+
+def _listed(value: Any, what: str) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError(f"{what} must be a list in [ ].")
+    return value
+
+
+def _with_keys(value: Any, needed: set[str], optional: set[str], where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{where} must be an object in {{ }} with {', '.join(sorted(needed))}.")
+    faults = [f'lacks "{key}"' for key in sorted(needed - set(value))]
+    faults += [f'has the unknown key "{key}"' for key in sorted(set(value) - needed - optional)]
+    if faults:
+        raise ValueError(f"{where} {' and '.join(faults)}.")
+    return value

@@ -1,0 +1,120 @@
+"""The FCLN's shape and how it is trained: the paper's choices, and the course's."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from helpers.convnet.recipe import warm_cosine
+
+MOST_PROPOSALS = 10_000
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """The defaults are the paper's; where it is silent, its release's."""
+
+    size: int = 720  # the photo's longer side, in pixels
+    anchor_sides: tuple[int, ...] = (64, 128, 256, 512)  # each comes tall, wide and square
+    proposal_source: Literal["learned", "edgeboxes"] = "learned"
+    proposals: int = 300  # how many are kept for the recognition network
+    proposal_nms: float = 0.7
+    final_nms: float = 0.3
+    grid: int = 7  # a region is sampled at grid×grid points
+    code: int = 4096  # at this size, with a 7×7 grid and no neck, it starts from fc6 and fc7
+    hidden: int = 512  # the LSTM's state and the word vectors
+    max_words: int = 10
+    # The paper has none of the rest.
+    taps: tuple[str, ...] = ("relu5_3",)  # which of VGG-16's layers are read
+    neck: int = 0  # the width of a few trained convolutions on the frozen ones; 0 for none
+    gist: int = 0  # with a neck: this many more maps, whose mean in the box joins the code
+    shortcut: bool = False  # the code reaches every word directly, not only through the LSTM
+
+    def __post_init__(self) -> None:
+        if not 32 <= self.size <= 2048:
+            raise ValueError(f"size must be from 32 to 2048 pixels, not {self.size}.")
+
+
+PAPER = Configuration()
+COURSE = Configuration(
+    size=352,
+    anchor_sides=(32, 64, 128, 256),
+    proposals=100,
+    grid=5,
+    code=384,
+    gist=384,
+    final_nms=0.45,
+    hidden=256,
+    max_words=7,
+    taps=("pool4", "relu5_3"),
+    neck=192,
+    shortcut=True,
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are §3.2 and §3.3 of the paper, with its release's learning rate."""
+
+    epochs: int = 11  # about the paper's three days at 300 ms a photo
+    batch_size: int = 1  # photos
+    learning_rate: float = 1e-5
+    schedule: Literal["constant", "cosine"] = "constant"
+    weight_decay: float = 0.0
+    dropout: float = 0.5
+    min_count: int = 15  # rarer words become <UNK>
+    held_out: float = 0.01  # the share of the photos that is set aside to steer by
+    sampled: int = 256  # regions for each photo; up to half are positive
+    captioned: int = 128  # how many of the positives practise a caption
+    positive_iou: float = 0.7
+    negative_iou: float = 0.3
+    # Proposal confidence, proposal box, final confidence, final box, caption.
+    loss_weights: tuple[float, ...] = (0.1, 0.1, 0.1, 0.1, 1.0)
+    box_knee: float = 1.0  # where the box loss turns from a parabola into a line
+    anchor_pull: float = 5e-5  # the L2 penalty on every anchor's offsets
+    box_gradient: bool = True  # whether later losses reach the proposals through the sampler
+    finetune_after: int = 1  # epochs with a frozen CNN; -1 keeps it frozen for good
+    # The paper has none of the rest.
+    views: tuple[tuple[float, bool], ...] = ((1.0, False),)  # (share of `size`, mirrored)
+    focused: bool = False  # sample the confident mistakes, and each true box equally often
+    graded: bool = False  # the confidence learns how well a box fits, not only whether
+    max_gradient: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size", "learning_rate", "min_count", "sampled", "captioned"):
+            if not getattr(self, name) > 0:
+                raise ValueError(f"{name} must be above 0, not {getattr(self, name)}.")
+        for name in ("dropout", "held_out"):
+            if not 0 <= getattr(self, name) < 1:
+                raise ValueError(f"{name} must be from 0 to below 1, not {getattr(self, name)}.")
+        if not self.weight_decay >= 0:
+            raise ValueError("weight_decay cannot be negative.")
+
+    def rate(self, epoch: float) -> float:
+        """The learning rate at a fractional `epoch`."""
+        if self.schedule == "constant":
+            return self.learning_rate
+        return self.learning_rate * warm_cosine(epoch / self.epochs)
+
+
+PAPER_RECIPE = Recipe()
+COURSE_RECIPE = Recipe(
+    epochs=10,
+    batch_size=8,
+    learning_rate=2e-3,
+    schedule="cosine",
+    weight_decay=0.1,
+    dropout=0.15,
+    min_count=5,
+    held_out=0.05,
+    sampled=64,
+    captioned=16,
+    positive_iou=0.5,
+    negative_iou=0.5,
+    loss_weights=(1.0, 1.0, 1.0, 1.0, 1.0),
+    box_knee=0.1,
+    anchor_pull=1e-5,
+    finetune_after=-1,
+    views=((1.0, False), (0.864, True), (1.091, True)),
+    focused=True,
+    graded=True,
+    max_gradient=2.0,
+)

@@ -1,0 +1,163 @@
+"""The first paper's probes, turned on one word of one caption; and two tests of the probes."""
+
+import copy
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from helpers.convnet.training import seeded
+from helpers.core.device import Precision
+from helpers.datasets.words import plain
+from helpers.densecap.boxes import rescale
+from helpers.densecap.fcln import FCLN
+from helpers.probes.deconvnet import Method, run_up
+from helpers.probes.occlusion import occlusion
+
+PROBES = ("occlusion", "gradient", "guided", "deconvnet")
+PATCH = 16  # probes are compared on patches of this side, which is about what occlusion resolves
+
+
+class Word:
+    """The evidence for one word of a phrase, as a function of the photo's pixels.
+
+    The box and the words before this one are held fixed.
+    """
+
+    def __init__(
+        self, model: FCLN, photo: Image.Image, box: Sequence[float], phrase: str, word: str
+    ) -> None:
+        words = plain(phrase).split()
+        if (word := plain(word)) not in words:
+            raise ValueError(f"{word!r} is not a word of {phrase!r}.")
+        if word not in model.vocabulary.numbers:
+            raise ValueError(f"{model.name} does not know the word {word!r}.")
+        self.model, self.phrase, self.word, self.x = model, phrase, word, model.preprocess(photo)
+        self.frame = self.x.shape[3], self.x.shape[2]
+        corners = torch.as_tensor(box, dtype=torch.float32, device=self.x.device)
+        self.box = rescale(corners, photo.size, self.frame)
+        self.numbers = self.box.new_tensor(model.vocabulary.encode(phrase)).long()
+        self.numbers = self.numbers[: words.index(word) + 1]
+
+    def log_odds(self, features: Tensor) -> Tensor:
+        """log(p / (1 − p)), which unlike p never saturates: `model.features`' N×C×h×w -> N."""
+        count, language = len(features), self.model.language
+        sizes = self.box.new_tensor([self.frame] * count)
+        boxes = self.box.expand(count, 1, 4)
+        codes = self.model.recognition(features, boxes, sizes)[0]
+        state = language.begin(codes[:, 0])
+        for number in self.numbers[:-1]:
+            state = language.step(language.embed(number[None]), state)
+        scores, word = language.next_word(state), self.numbers[-1:]
+        return scores[:, word][:, 0] - scores.index_fill(1, word, -torch.inf).logsumexp(1)
+
+    def _from(self, start: str | None, x: Tensor, method: Method = "gradient") -> Tensor:
+        """The log odds from the output of one of the backbone's layers, or from the pixels."""
+        backbone = self.model.backbone
+        layers = list(backbone.layers.named_children())
+        maps = [x] if start else []
+        for name, layer in layers[[None, *dict(layers)].index(start) :]:
+            x = run_up(layer, x, method)
+            maps += [x] * (name in backbone.taps)
+        return self.log_odds(self.model.features(torch.cat(maps, 1))[0])
+
+    def probability(self, xs: Tensor | None = None, precision: Precision = "float32") -> Tensor:
+        """For N×3×H×W inputs, or for the photo itself."""
+        with self.model.using(precision):
+            inputs = (self.x if xs is None else xs).split(1)
+            return (
+                torch.cat([self.log_odds(self.model.features(x)[0]) for x in inputs])
+                .sigmoid()
+                .cpu()
+            )
+
+    def backwards(self, method: Method) -> Tensor:
+        """3×H×W. The method's rule holds at VGG-16's ReLUs; above them it is the gradient."""
+        with self.model.using(), torch.enable_grad():
+            x = self.x.clone().requires_grad_()
+            return torch.autograd.grad(self._from(None, x, method), x)[0][0].cpu()
+
+    def occluded(
+        self, size: int = 48, stride: int = 32, precision: Precision = "fastest"
+    ) -> Tensor:
+        """H×W: how far the log odds fall, on average, when a square covers that pixel."""
+        tap, size = self.model.backbone.taps[0], min(size, *self.frame)
+        with self.model.using(precision):
+            result = occlusion(
+                self.model.backbone.layers,
+                self.x,
+                size,
+                stride,
+                tap,
+                lambda maps: self._from(tap, maps)[:, None],
+                precision,
+            )
+        drops = (result.clean_logits - result.logits)[..., 0]
+        total, count = torch.zeros(2, *self.x.shape[2:])
+        for (i, j), drop in zip(
+            torch.ones_like(drops).nonzero().tolist(), drops.flatten(), strict=True
+        ):
+            square = slice(i * stride, i * stride + size), slice(j * stride, j * stride + size)
+            total[square] += drop
+            count[square] += 1
+        return total / count.clamp(min=1)
+
+    def picture(self, probe: str) -> Tensor:
+        """Occlusion's H×W, or a backward probe's 3×H×W."""
+        if probe not in PROBES:
+            raise ValueError(f"The probe is one of {', '.join(PROBES)}, not {probe!r}.")
+        return self.occluded() if probe == "occlusion" else self.backwards(probe)  # type: ignore[arg-type]
+
+
+def by_patch(picture: Tensor) -> Tensor:
+    """How much a probe's picture makes of each patch: H×W or 3×H×W -> H/16×W/16."""
+    sizes = picture.abs().sum(0) if picture.dim() == 3 else picture
+    return F.avg_pool2d(sizes[None], PATCH)[0]
+
+
+def rank_correlation(a: Tensor, b: Tensor) -> float:
+    """Spearman's, with ties sharing their mean rank. A constant map resembles nothing: 0."""
+
+    def ranks(values: Tensor) -> Tensor:
+        _, group, counts = values.flatten().unique(return_inverse=True, return_counts=True)
+        return (counts.cumsum(0) - counts / 2)[group]
+
+    return float(torch.corrcoef(torch.stack([ranks(a), ranks(b)]))[0, 1].nan_to_num(0))
+
+
+def edges(x: Tensor) -> Tensor:
+    """A "probe" that never asks the model: the photo's own edges. 1×3×H×W -> 3×H×W."""
+    return torch.hypot(*torch.gradient(x[0].cpu(), dim=(1, 2)))
+
+
+def deletion_curve(
+    word: Word, importance: Tensor, shares: Sequence[float], precision: Precision = "fastest"
+) -> Tensor:
+    """The word's probability once these shares of the patches are grey, most important first."""
+    place = importance.flatten().argsort(descending=True, stable=True).argsort().view_as(importance)
+    kept = torch.stack([place >= share * place.numel() for share in shares])
+    masks = kept.repeat_interleave(PATCH, 1).repeat_interleave(PATCH, 2)
+    return word.probability(word.x * masks[:, None].to(word.x.device), precision)
+
+
+def scrambled(word: Word, seed: int = 0) -> Iterator[tuple[str, Word]]:
+    """The same question, put to a copy of the model that is destroyed from the top down.
+
+    Each stage's weights are shuffled, which keeps their sizes and loses all that they learnt.
+    """
+    word = copy.copy(word)
+    word.model = model = copy.deepcopy(word.model)
+    convolutions = dict(model.backbone.layers.named_children())
+    stages: dict[str, list[nn.Module | None]] = {
+        "LSTM": [model.language],
+        "recognition": [model.recognition, model.neck],
+    }
+    for label, blocks in (("block 5", "5"), ("block 4", "4"), ("blocks 1-3", "123")):
+        stages[label] = [layer for name, layer in convolutions.items() if name[4] in blocks]
+    for n, (label, parts) in enumerate(stages.items()):
+        with seeded(seed + n, word.x.device):
+            for weight in (w.data for part in parts if part for w in part.parameters()):
+                weight.copy_(weight.flatten()[torch.randperm(weight.numel())].view(weight.shape))
+        yield label, word

@@ -1,0 +1,105 @@
+"""The language model: an LSTM that reads a region's code and then says one word at a time."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from helpers.datasets.words import END, PADDING, UNKNOWN
+
+
+class State(NamedTuple):
+    """Where R captions have got to. Each part is R×hidden."""
+
+    h: Tensor
+    c: Tensor
+    hint: Tensor  # what the shortcut adds to h before each word is read; zeros without one
+
+    def take(self, rows: Tensor) -> "State":
+        return State(*(part[rows] for part in self))
+
+
+class LanguageModel(nn.Module):
+    """In the paper the code is only the LSTM's first input, and it must remember it from there.
+
+    With the `shortcut` it also goes straight to every word's output, which is learnt far sooner.
+    """
+
+    def __init__(self, code: int, hidden: int, words: int, shortcut: bool = False) -> None:
+        super().__init__()
+        self.shortcut = shortcut
+        self.encode = nn.Linear(code, hidden)
+        self.embed = nn.Embedding(words, hidden)
+        self.lstm = nn.LSTM(hidden, hidden, batch_first=True)
+        self.output = nn.Linear(hidden, words)
+        # PyTorch's defaults make the words shout and the LSTM forget, and the code gets lost.
+        nn.init.normal_(self.embed.weight, std=0.5)
+        nn.init.kaiming_normal_(self.encode.weight)
+        nn.init.constant_(self.lstm.get_parameter("bias_hh_l0")[hidden : 2 * hidden], 2)
+
+    def forward(self, codes: Tensor, words: Tensor) -> Tensor:
+        """Logits for each of `words`, given the true ones before it: R×D and R×T -> R×T×V.
+
+        The inputs are the code, START, and the words; the output after the code is ignored.
+        """
+        said = F.pad(words[:, :-1].clamp(min=0), (1, 0), value=END)  # END doubles as START
+        region = self.encode(codes).relu()[:, None]
+        h = self.lstm(torch.cat([region, self.embed(said)], dim=1))[0][:, 1:]
+        return self.output(h + region if self.shortcut else h)
+
+    def surprise(self, codes: Tensor, words: Tensor) -> Tensor:
+        """−log p of each word, and 0 for padding: R×T."""
+        logits = self(codes, words).float().flatten(0, 1)
+        each = F.cross_entropy(logits, words.flatten(), ignore_index=PADDING, reduction="none")
+        return each.view_as(words)
+
+    def step(self, x: Tensor, state: State) -> State:
+        """One step of the same LSTM. x is R×hidden, or 1×hidden if all regions read one word."""
+        input_weight, state_weight, input_bias, state_bias = self.lstm.parameters()
+        gates = F.linear(x, input_weight, input_bias) + F.linear(state.h, state_weight, state_bias)
+        let_in, keep, new, let_out = gates.chunk(4, dim=1)
+        c = keep.sigmoid() * state.c + let_in.sigmoid() * new.tanh()
+        return State(let_out.sigmoid() * c.tanh(), c, state.hint)
+
+    def begin(self, codes: Tensor) -> State:
+        """The state after the code and START, from which the first word is read."""
+        region = self.encode(codes).relu()
+        blank = region.new_zeros(1, region.shape[1])
+        state = self.step(region, State(blank, blank, region * self.shortcut))
+        return self.step(self.embed.weight[END, None], state)
+
+    def next_word(self, state: State) -> Tensor:
+        """Log probabilities: R×V."""
+        return self.output(state.h + state.hint).log_softmax(1, torch.float32)
+
+    @torch.no_grad()
+    def decode(self, codes: Tensor, max_words: int, beam: int = 1) -> tuple[Tensor, Tensor]:
+        """The best caption found for each code (R×T, filled with END), and its log probability.
+
+        It follows the `beam` likeliest beginnings; 1 is greedy. <UNK> and silence are barred.
+        """
+        if not 1 <= beam <= 100:
+            raise ValueError(f"beam must be from 1 to 100, not {beam}.")
+        regions, vocabulary = len(codes), self.output.out_features
+        state, totals = self.begin(codes), torch.zeros(regions, 1, device=codes.device)
+        words = torch.zeros(regions, 0, dtype=torch.long, device=codes.device)
+        only_end = torch.full((vocabulary,), -torch.inf, device=codes.device)
+        only_end[END] = 0
+        for place in range(max_words if regions else 0):
+            scores = self.next_word(state)
+            scores[:, UNKNOWN] = -torch.inf
+            if place:  # a finished caption stays as it is, at no further cost
+                scores = torch.where(words[:, -1:] == END, only_end, scores)
+            else:
+                scores[:, END] = -torch.inf
+            width = totals.shape[1]
+            options = (totals.view(-1, 1) + scores).view(regions, -1)
+            totals, best = options.topk(min(beam, options.shape[1]))
+            first = width * torch.arange(regions, device=codes.device)[:, None]
+            parent, word = (first + best // vocabulary).flatten(), (best % vocabulary).flatten()
+            words = torch.cat([words[parent], word[:, None]], dim=1)
+            if place and not word.view(regions, -1)[:, 0].any():  # the rest can only get worse
+                break
+            state = self.step(self.embed(word), state.take(parent))
+        return words[:: totals.shape[1]], totals[:, 0]

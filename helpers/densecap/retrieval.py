@@ -1,0 +1,150 @@
+"""Searching photos with a phrase: which region would most likely have been described so?"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from helpers.core.caches import Stored, cached
+from helpers.core.checkpoints import weights_fingerprint
+from helpers.core.device import Precision, device_of, precision_name
+from helpers.core.progress import progress
+from helpers.datasets.decoding import warn_of_skipped
+from helpers.datasets.folders import PhotoSet
+from helpers.datasets.images import BadPhotoError, load_image
+from helpers.datasets.words import Vocabulary, plain
+from helpers.densecap.backbone import file_version
+from helpers.densecap.fcln import FCLN, Found
+from helpers.densecap.language import LanguageModel, State
+from helpers.densecap.meteor import SMALL_WORDS
+
+REGIONS, REGION_NMS = 30, 0.5  # kept for each photo; a looser NMS keeps a shirt beside its wearer
+MOST_QUERY_WORDS = 30
+
+
+@dataclass(frozen=True)
+class Hit:
+    path: Path
+    box: list[float]  # x1, y1, x2, y2 in the photo's pixels
+    score: float  # log(the region's confidence × the phrase's probability there)
+
+
+def check_query(phrase: str, vocabulary: Vocabulary) -> None:
+    words, unknown = plain(phrase).split(), vocabulary.unknown(phrase)
+    if not 1 <= len(words) <= MOST_QUERY_WORDS:
+        raise ValueError(f"A query has 1 to {MOST_QUERY_WORDS} words, not {len(words)}.")
+    if unknown and set(words) <= SMALL_WORDS | set(unknown):  # nothing is left to look for
+        raise ValueError(vocabulary.doubts(phrase))
+
+
+def searchable(model: FCLN, photo_path: Path, precision: Precision) -> Found:
+    """The regions of one photo that a search looks at."""
+    photo = load_image(photo_path)
+    with model.using(precision):
+        seen = model.look(photo)
+        return model.detect(seen, model.candidates(photo, seen), REGION_NMS).take(slice(REGIONS))
+
+
+class RegionIndex:
+    """Many photos' regions, each held as the state from which the LSTM would begin to speak."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        language: LanguageModel,
+        vocabulary: Vocabulary,
+        photos: PhotoSet,
+        regions: Sequence[Found],
+    ) -> None:
+        self.language, self.vocabulary, self.photos = language, vocabulary, photos
+        device = device_of(language)
+        counts = torch.tensor([len(found.boxes) for found in regions])
+        self.owner = torch.arange(len(regions)).repeat_interleave(counts).to(device)
+        self.boxes, logits, codes = (torch.cat(part) for part in zip(*regions, strict=True))
+        self.prior = torch.nn.functional.logsigmoid(logits).to(device)
+        states = [language.begin(some.to(device).float()) for some in codes.split(2048)]
+        self.states = State(*(torch.cat(part) for part in zip(*states, strict=True)))
+        # The softmax's denominator for the first word is the same for every query.
+        self.first_total = torch.cat([language.output(s.h + s.hint).logsumexp(1) for s in states])
+        self.fresh = 0  # how many photos had to be looked at
+
+    def __repr__(self) -> str:
+        return f"{len(self.boxes):,} regions in {self.photos}"
+
+    @torch.no_grad()
+    def region_scores(self, phrase: str, top: int | None = None) -> Tensor:
+        """log(confidence × p(phrase | region)) for every region.
+
+        Each word can only lower a score. So with `top`, a region is given up (and scores −∞) as
+        soon as it falls behind that many photos; the `top` best photos come out the same.
+        """
+        language, words = self.language, self.vocabulary.encode(phrase)
+        weight, bias = language.output.weight[words[0]], language.output.bias[words[0]]
+        first = self.states.h @ weight + self.states.hint @ weight + bias
+        starts = self.prior + first - self.first_total
+        scores = torch.full_like(starts, -torch.inf)
+        for rows in starts.argsort(descending=True).split(1024):
+            floor = self._by_photo(scores).topk(top).values[-1] if top else -torch.inf
+            totals, state = starts[rows], self.states.take(rows)
+            for said, word in zip(words, words[1:], strict=False):
+                if top:
+                    alive = totals >= floor
+                    rows, totals, state = rows[alive], totals[alive], state.take(alive)
+                state = language.step(language.embed.weight[said, None], state)
+                totals = totals + language.next_word(state)[:, word]
+            scores[rows] = totals
+        return scores
+
+    def _by_photo(self, scores: Tensor) -> Tensor:
+        best = scores.new_full((len(self.photos),), -torch.inf)
+        return best.scatter_reduce_(0, self.owner, scores, "amax")
+
+    def ground(self, phrase: str, top: int | None = None) -> tuple[Tensor, Tensor]:
+        """For each photo, the phrase's best score (P) and that region's box (P×4)."""
+        scores = self.region_scores(phrase, top)
+        best = self._by_photo(scores)
+        rows = torch.arange(len(scores), device=scores.device).where(scores == best[self.owner], 0)
+        winners = torch.zeros_like(best).long().scatter_reduce_(0, self.owner, rows, "amax")
+        return best.cpu(), self.boxes[winners.cpu()]
+
+    def search(self, phrase: str, top: int = 10) -> list[Hit]:
+        """The best photos for a phrase, each with the region that it fits best."""
+        check_query(phrase, self.vocabulary)
+        if top < 1:
+            raise ValueError("top must be at least 1.")
+        scores, boxes = self.ground(phrase, top := min(top, len(self.photos)))
+        order = scores.argsort(descending=True, stable=True)[:top].tolist()
+        return [Hit(self.photos.paths[n], boxes[n].tolist(), float(scores[n])) for n in order]
+
+
+def index_photos(model: FCLN, photos: PhotoSet, precision: Precision = "fastest") -> RegionIndex:
+    """Each photo's region codes are kept on disk, so only new or changed photos are looked at."""
+    settings = [weights_fingerprint(model), asdict(model.configuration), REGIONS, REGION_NMS]
+    settings.append(precision_name(precision, device_of(model)))
+    regions, problems, fresh = {}, [], []
+
+    def compute(path: Path) -> Stored:
+        boxes, scores, codes = searchable(model, path, precision)
+        fresh.append(path)
+        return {"boxes": boxes.cpu(), "scores": scores.cpu(), "codes": codes.half().cpu()}, {}
+
+    with progress(len(photos), "indexing") as bar:
+        for n, path in enumerate(photos.paths):
+            try:
+                key = [settings, file_version(path)]
+                regions[n] = Found(**cached("region-codes", key, partial(compute, path))[0])
+            except (BadPhotoError, FileNotFoundError) as error:
+                problems.append(str(error))
+            bar.update()
+    if not regions:
+        raise ValueError(f"No photo of {photos.name} can be read. {' '.join(problems[:3])}")
+    if problems:
+        warn_of_skipped(problems)
+    index = RegionIndex(
+        model.language, model.vocabulary, photos.subset(regions), [*regions.values()]
+    )
+    index.fresh = len(fresh)
+    return index

@@ -1,0 +1,68 @@
+"""An FCLN's run on disk: its snapshots, its checkpoint and its log."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from helpers.core.checkpoints import weights_fingerprint
+from helpers.core.device import describe_hardware, precision_name
+from helpers.core.paths import PathLike
+from helpers.core.records import Record, load_record
+from helpers.core.runs import Line, identity, trained
+from helpers.core.together import by_leader
+from helpers.densecap.loading import load_captioner, save_captioner
+from helpers.densecap.training import Trainer
+
+
+def train(
+    trainer: Trainer,
+    folder: PathLike,
+    after_epoch: Callable[[Line], object] | None = None,
+    command: str = "",
+    note: str = "",
+) -> Record:
+    """Train to the end in `folder`, going on from whatever the same run left there."""
+    folder, model = Path(folder).expanduser(), trainer.model
+
+    def save(name: str, bits: int) -> None:
+        model.threshold = trainer.history[-1].get("held_out", {}).get("threshold", 0.0)
+        save_captioner(model, folder / f"{name}.safetensors", bits)
+
+    def snapshot(epoch: int) -> None:
+        if epoch.bit_count() == 1:  # 1, 2, 4, 8, …
+            save(f"epoch-{epoch:03}", bits=8)
+
+    def finish() -> None:
+        if not (folder / "log.json").exists():
+            save("model", bits=16)
+            _report(trainer, folder, command, note).save(folder / "log.json")
+
+    with trained(trainer, folder, snapshot, after_epoch):
+        by_leader(finish)
+    return load_record(folder / "log.json")
+
+
+def _report(trainer: Trainer, folder: Path, command: str, note: str) -> Record:
+    """Score the checkpoint as it was saved, not the float32 weights that only we have seen."""
+    model, seen = load_captioner(folder, trainer.device), trainer.learn.sample(300)
+    results: dict[str, Any] = {
+        "parameters": sum(w.numel() for w in trainer.model.parameters() if w.requires_grad),
+        "words": len(model.vocabulary),
+        "train": {**trainer.evaluate(seen, model).summary(), "photos": len(seen)},
+        "history": trainer.history,
+    }
+    settings = identity(trainer) | {
+        "precision": precision_name(trainer.precision, trainer.device),
+        "held_out_photos": len(trainer.held_out),
+        "language_score": "words",
+    }
+    return Record(
+        "dense-training",
+        results,
+        settings,
+        trainer.photos.describe(note),
+        describe_hardware(trainer.device),
+        trainer.seed,
+        {model.name: weights_fingerprint(model)},
+        command,
+    )

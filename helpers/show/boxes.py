@@ -1,0 +1,119 @@
+"""Boxes and their labels on a photo. Figures, widgets and `seetell caption` all draw with this."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import get_data_path
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+from torch import Tensor
+
+from helpers.densecap.boxes import rescale
+from helpers.densecap.results import Regions
+from helpers.densecap.sampler import grid_lines
+
+# Okabe and Ito's light colours, and tints of their dark ones: black letters read well on all.
+INKS = ("#F0E442", "#56B4E9", "#E69F00", "#5FD3B0", "#F2A7D0", "#FFFFFF", "#FF9B6B", "#B8C4FF")
+NOTHING = "no region is confident enough"
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
+
+
+def place_labels(corners: np.ndarray, sizes: np.ndarray, canvas: Sequence[int]) -> np.ndarray:
+    """R×4: each label at the free place nearest to its corner (R×2). Earlier ones choose first."""
+    placed = np.zeros((0, 4))
+    for corner, size in zip(corners, sizes, strict=True):
+        room = np.maximum(np.array(canvas) - size, 0)
+        # It can lie flush with its corner, the picture's edge, or a label that is there already.
+        xs, ys = (
+            np.unique(
+                np.r_[corner[a], 0, room[a], placed[:, a] - size[a], placed[:, a + 2]].clip(
+                    0, room[a]
+                )
+            )
+            for a in (0, 1)
+        )
+        spots = np.stack(np.meshgrid(xs, ys), -1).reshape(-1, 1, 2)
+        shared = np.minimum(spots + size, placed[:, 2:]) - np.maximum(spots, placed[:, :2])
+        cost = 1e4 * shared.clip(0).prod(2).sum(1) + np.hypot(*(spots[:, 0] - corner).T)
+        best = spots[cost.argmin(), 0]
+        placed = np.vstack([placed, [*best, *(best + size)]])
+    return placed
+
+
+def draw_boxes(
+    photo: Image.Image,
+    boxes: Any,
+    labels: Sequence[str] = (),
+    side: int = 480,
+    inks: Sequence[str] = INKS,
+    line: int = 3,
+) -> Image.Image:
+    """The photo with its longer side at `side`, and R×4 corners in its own pixels drawn on it."""
+    small = photo.resize(
+        [max(1, round(n * side / max(photo.size))) for n in photo.size], reducing_gap=3
+    )
+    corners = torch.as_tensor(boxes).detach().float().cpu().reshape(-1, 4)
+    corners = rescale(corners, photo.size, small.size).numpy()
+    font = _font(max(15, side // 45))
+    sizes = np.array([(int(font.getlength(text)) + 8, font.size + 6) for text in labels])
+    size = small.size
+    if len(labels):  # a sliver of a photo, or a crowd of labels, gets a margin to hold them
+        width = max(small.width, sizes[:, 0].max())
+        rows = -(-len(labels) // (width // sizes[:, 0].max()))
+        size = (int(width), int(max(small.height, rows * sizes[0, 1] * 1.3)))
+    canvas = Image.new("RGB", size, "white")
+    canvas.paste(small)
+    pen = ImageDraw.Draw(canvas)
+    for n in reversed(range(len(corners))):  # the best on top
+        if line > 1:
+            pen.rectangle((corners[n] + [-1, -1, 1, 1]).tolist(), outline="black", width=line + 2)
+        pen.rectangle(corners[n].tolist(), outline=inks[n % len(inks)], width=line)
+    starts = corners[: len(labels), :2].round().clip(0)
+    places = place_labels(starts, sizes, size)
+    for n, (start, place) in enumerate(zip(starts, places, strict=True)):
+        pen.line([*start, *start.clip(place[:2], place[2:])], inks[n % len(inks)], 2)
+    for n, (text, place) in enumerate(zip(labels, places, strict=True)):
+        pen.rectangle((place - [0, 0, 1, 1]).tolist(), inks[n % len(inks)], "black")
+        pen.text((place[0] + 4, place[1] + 2), text, "black", font)
+    return canvas
+
+
+def draw_regions(
+    photo: Image.Image, regions: Regions, side: int = 480, confidences: bool = False
+) -> Image.Image:
+    """Captioned regions. If there are none, the picture says so."""
+    if not len(regions):
+        return draw_boxes(photo, [0, 0, *photo.size], [NOTHING], side, ["white"], line=1)
+    pairs = zip(regions.captions, regions.scores.sigmoid().tolist(), strict=True)
+    labels = [f"{caption} {share:.2f}" if confidences else caption for caption, share in pairs]
+    return draw_boxes(photo, regions.boxes, labels, side)
+
+
+def draw_grid(
+    photo: Image.Image, box: Tensor, grid: int, pull: Tensor | None = None, side: int = 480
+) -> Image.Image:
+    """A box's sampling points. `pull` (4) adds arrows at two corners, the longer of 40 pixels."""
+    picture = ImageOps.contain(photo, (side, side))
+    box = rescale(box.detach().cpu(), photo.size, picture.size)
+    pen = ImageDraw.Draw(picture)
+    for x, y in torch.cartesian_prod(*grid_lines(box, grid)).tolist():
+        pen.circle((x, y), 3.5, INKS[0], "black")
+    if pull is not None and pull.any():
+        arrows = pull.cpu().view(2, 2)
+        for start, arrow in zip(
+            box.view(2, 2), 40 * arrows / arrows.norm(dim=1).max(), strict=True
+        ):
+            along = 9 * arrow / arrow.norm().clamp(min=1e-6)
+            tip, across = start + arrow, torch.stack([-along[1], along[0]]) * 0.7
+            for ink, width in (("black", 6), (INKS[1], 3)):
+                pen.line([*start.tolist(), *tip.tolist()], ink, width)
+            head = torch.cat([tip + along, tip + across, tip - across])
+            pen.polygon(head.tolist(), INKS[1], "black")
+    return picture

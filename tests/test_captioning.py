@@ -1,0 +1,186 @@
+"""The shipped captioner: captions, their pictures, search and explanations."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import bundled, seeds
+from PIL import ExifTags, Image
+from torch.testing import assert_close
+
+from helpers.cli import main
+from helpers.datasets.annotations import load_regions
+from helpers.datasets.bundled import bundled_photos
+from helpers.datasets.folders import photo_folder
+from helpers.densecap.batches import encoded
+from helpers.densecap.boxes import iou
+from helpers.densecap.explain import Word, by_patch, deletion_curve, rank_correlation, scrambled
+from helpers.densecap.results import Regions, load_results
+from helpers.densecap.retrieval import index_photos, searchable
+from helpers.show.boxes import draw_regions, place_labels
+
+DOG = [176, 96, 266, 222]  # in black-dog-in-woods
+
+
+@pytest.fixture
+def album():
+    Path("album").mkdir()
+    for stem in ("black-dog-in-woods", "pool-players", "ocean-waves"):
+        shutil.copy(bundled_photos().find(stem), "album")
+    return Path("album")
+
+
+@pytest.mark.parametrize("precision", ["float32", "fastest"])
+def test_it_finds_the_dog(fcln, precision):
+    found = fcln.caption(bundled("black-dog-in-woods"), precision=precision)
+    assert "dog" in found.captions[0] and iou(found.boxes[:1], torch.tensor([DOG])) > 0.6
+    assert found.scores[0] > fcln.threshold and (found.scores.diff() <= 0).all()
+
+
+def test_your_own_boxes(fcln):
+    photo = bundled("black-dog-in-woods")
+    assert "dog" in fcln.caption_boxes(photo, [DOG], beam=3).captions[0]
+    for boxes in ([[50, 50, 10, 10]], [[900, 0, 950, 50]], [1, 2, 3, 4]):
+        with pytest.raises(ValueError, match="x1, y1, x2, y2"):
+            fcln.caption_boxes(photo, boxes)
+    with pytest.raises(ValueError, match="10,000"):
+        fcln.caption(photo, proposals=10**9)
+
+
+@pytest.mark.parametrize("size", [(6000, 4000), (225, 227), (20, 20), (3000, 300), (1, 900)])
+def test_any_shape_of_photo(fcln, size):
+    photo = bundled("black-dog-in-woods").resize(size, Image.Resampling.NEAREST)
+    found = fcln.caption(photo)
+    assert len(found) and (found.boxes >= 0).all()
+    assert (found.boxes[:, 2:] <= torch.tensor(size) + 0.01).all()
+    assert max(draw_regions(photo, found.worth_showing()).size) <= 480
+
+
+def test_the_caption_command(album, capsys):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    sideways = bundled("black-dog-in-woods").transpose(Image.Transpose.ROTATE_90)
+    sideways.save(album / "<b>$x$.PNG", exif=exif)
+    (album / "cut.jpg").write_bytes((album / "pool-players.jpg").read_bytes()[:2000])
+    command = ["caption", "album", "--out", "r.json", "--draw", "album", "--html", "page.html"]
+    for _ in range(2):  # its own drawings are not captioned the second time
+        assert main(command) == 0 and "cut.jpg" in capsys.readouterr().err
+        results = {r.pop("img_name"): r for r in json.loads(Path("r.json").read_text())["results"]}
+        assert len(results) == len(list(album.glob("*.captions.jpg"))) == 4
+    assert results["<b>$x$.PNG"] == results["black-dog-in-woods.jpg"]
+    x, y, width, height = results["<b>$x$.PNG"]["boxes"][0]
+    assert iou(torch.tensor([[x, y, x + width, y + height]]), torch.tensor([DOG])) > 0.6
+    page = Path("page.html").read_text()
+    assert "&lt;b&gt;$x$" in page and page.count('src="data:') == page.count("src=") == 4
+    assert "UNK" not in page + Path("r.json").read_text()
+
+
+def test_captioning_with_no_options_draws_and_loses_nothing(album, capsys):
+    shutil.copytree(album, "other")
+    photos = [f"{folder}/ocean-waves.jpg" for folder in ("album", "other")]
+    assert main(["caption", *photos, "--threshold", "0.999"]) == 0
+    assert capsys.readouterr().out.count("no region is confident enough") == 2
+    assert list(load_results(next(Path("runs").glob("*/results.json"))).regions) == photos
+    assert len(list(Path("runs").rglob("*.jpg"))) == 2
+    before = Path(photos[0]).read_bytes()
+    assert main(["caption", photos[1], "--out", photos[0]]) == 1
+    assert main(["caption", photos[1], "--html", photos[0]]) == 1
+    assert main(["caption", "nowhere.jpg"]) == 1 and Path(photos[0]).read_bytes() == before
+
+
+def test_one_phrase_is_not_shown_twice_on_one_thing():
+    boxes = torch.tensor([[0.0, 0, 99, 99], [0, 0, 30, 30], [0, 0, 30, 30], [200, 0, 250, 50]])
+    found = Regions(
+        boxes, torch.tensor([3.0, 2, 1, 0]), ["a brown dog", "the dog", "a ball", "a dog"]
+    )
+    assert found.worth_showing().captions == ["a brown dog", "a ball", "a dog"]
+    assert found.worth_showing(0.5).captions == found.worth_showing(most=2).captions
+
+
+@seeds
+def test_labels_never_pile_up(seed):
+    draw = np.random.default_rng(seed)
+    sizes = np.c_[draw.integers(40, 200, 14), [21] * 14]
+    places = place_labels(draw.integers(0, 40, (14, 2)) + seed % 400, sizes, (480, 320))
+    overlaps = iou(*[torch.tensor(places)] * 2).fill_diagonal_(0)
+    assert not overlaps.any() and places.min() >= 0 and (places[:, 2:] <= (480, 320)).all()
+
+
+def test_search_scores_are_the_models_probabilities(fcln, album):
+    photos = photo_folder(album)
+    index = index_photos(fcln, photos, "float32")
+    found = searchable(fcln, photos.paths[0], "float32")
+    words = encoded(["a black dog"] * len(found.codes), fcln.vocabulary, 9)
+    expected = found.scores.sigmoid().log() - fcln.language.surprise(found.codes, words).sum(1)
+    assert_close(index.region_scores("a black dog")[: len(words)], expected, atol=0.02, rtol=0)
+    (hit,) = index.search("A black dog!", top=1)
+    assert hit.path == photos.paths[0] and iou(torch.tensor([hit.box]), torch.tensor([DOG])) > 0.5
+
+
+def test_giving_up_early_changes_no_result(fcln):
+    photos = load_regions().photo_set().sample(6)
+    index = index_photos(fcln, photos.subset(list(range(6)) * 15))
+    for phrase in ("a red shirt", "the grass"):
+        everything = index.ground(phrase)[0].sort(descending=True).values
+        assert_close(torch.tensor([hit.score for hit in index.search(phrase, 20)]), everything[:20])
+        assert index.region_scores(phrase, 20).isinf().any()
+
+
+def test_the_search_command_redoes_only_what_changed(album, capsys):
+    def search(phrase):
+        return main(["search", "album", phrase, "--json"]), capsys.readouterr()
+
+    code, output = search("a black dog")
+    assert code == 0 and "3 were new" in output.err
+    assert json.loads(output.out)["a black dog"][0]["file"] == "black-dog-in-woods.jpg"
+    bundled("golden-retriever").save(album / "pool-players.jpg")
+    (album / "black-dog-in-woods.jpg").unlink()
+    _, output = search("a brwon dog")
+    assert "1 were new" in output.err and "'brwon'. Near: brown" in output.err
+    assert [hit["file"] for hit in json.loads(output.out)["a brwon dog"]] == [
+        "pool-players.jpg",
+        "ocean-waves.jpg",
+    ]
+    assert search("a xylophonist")[0] == search("?!")[0] == 1
+
+
+def test_probing_a_word(fcln):
+    photo = bundled("black-dog-in-woods")
+    word = Word(fcln, photo, DOG, "a black dog", "dog")
+    with fcln.using():
+        codes = fcln.read(fcln.look(photo), torch.tensor([DOG]).float()).codes
+        expected = (-fcln.language.surprise(codes, word.numbers[None])[:, -1]).exp()
+    assert_close(word.probability(), expected, atol=1e-4, rtol=0)
+
+    drops, covered = word.occluded(80, 80, "float32"), word.x.clone()
+    covered[..., 80:160, 160:240] = 0
+    assert_close(
+        drops[100, 200],
+        (word.probability().logit() - word.probability(covered).logit())[0],
+        atol=0.02,
+        rtol=0,
+    )
+    assert drops[100, 200] == drops.max()
+
+    gradient = word.backwards("gradient")
+    step = 1e-2 * gradient / gradient.square().sum()
+    rise = word.probability(torch.cat([word.x + step, word.x - step])).double().logit().diff()
+    assert -float(rise) == pytest.approx(0.02, rel=0.15)
+    curve = deletion_curve(word, by_patch(drops), [0, 1], "float32")
+    assert_close(curve, word.probability(torch.cat([word.x, 0 * word.x])))
+
+    assert [label for label, _ in scrambled(word)][0] == "LSTM"
+    assert_close(word.probability(), expected, atol=1e-4, rtol=0)  # only a copy was scrambled
+    with pytest.raises(ValueError, match="not a word of"):
+        Word(fcln, photo, DOG, "a black dog", "cat")
+
+
+def test_rank_correlation_is_spearmans():
+    from scipy.stats import spearmanr
+
+    a, b = torch.randint(5, (2, 40)).float()
+    assert rank_correlation(a, b) == pytest.approx(spearmanr(a, b).statistic, abs=1e-6)
+    assert rank_correlation(a, 0 * b) == 0
