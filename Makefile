@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test setup lint lessons
+.PHONY: lab test setup lint lessons gpu
 
 lab: setup  ## open the lessons
 	$(BIN)/seetell lab $(ARGS)
 
 test: setup  ## the package's tests, then every lesson from top to bottom
 	$(BIN)/python -m pytest
-	SEETELL_SCALE=bundled $(BIN)/python -m pytest --nbval-lax --nbval-current-env notebooks/[0-9]*.ipynb
+	SEETELL_SCALE=bundled $(LESSON_ENV) $(BIN)/python -m pytest --nbval-lax --nbval-current-env notebooks/[0-9]*.ipynb
 
 setup: .venv/installed  ## make .venv, with every extra
 
@@ -24,3 +24,8 @@ lint: setup
 
 lessons: setup  ## run the lessons and store their outputs; ONLY=03 for one of them
 	$(BIN)/python .ci/save_lessons.py notebooks/$(ONLY)*.ipynb
+
+gpu: setup  ## every GPU check and timing
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "There is no NVIDIA GPU here."'
+	$(BIN)/python -m pytest -m cuda
+	SEETELL_DEVICE=cuda $(BIN)/seetell bench --large

@@ -107,3 +107,36 @@ def test_without_the_hub_it_says_what_to_fetch_and_where_to_put_it(monkeypatch, 
     (by_hand := data_root() / "models/vgg16.safetensors").parent.mkdir(parents=True)
     by_hand.touch()
     assert hub_weights("vgg16") == by_hand
+
+
+def zip_of(name):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr(name, b"photo")
+    return buffer.getvalue()
+
+
+def test_a_set_in_several_archives_as_visual_genome_comes(serve):
+    texts, photos = zip_of("regions.json"), zip_of("VG_100K/1.jpg")
+    spoilt = photos.replace(b"photo", b"phota")  # of the right size, so only its CRC tells
+    replies = [(200, texts), (200, photos[:-1]), (200, spoilt), (200, photos)]
+    first, second = (serve(b"", *r, name=n) for r, n in ((replies, "a.zip"), ([], "b.zip")))
+    more = (Source("", second.url, size=len(photos)),)
+    source = Source("sets/vg", first.url, size=len(texts), more=more)
+    with pytest.raises(ConnectionError, match="size"):
+        fetch(source)
+    with pytest.raises(ValueError, match="Could not unpack b.zip.*Delete"):
+        fetch(source)
+    assert not (data_root() / "sets").exists()
+    (data_root() / "b.zip").unlink()
+    assert sorted(path.name for path in fetch(source).rglob("*.*")) == ["1.jpg", "regions.json"]
+
+
+def test_a_zip_cannot_write_outside_its_folder_and_an_empty_folder_is_no_set(serve, tmp_path):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name in ("../../outside.jpg", "pets/cat/1.jpg"):
+            archive.writestr(name, b"photo")
+    (data_root() / "sets/pets").mkdir(parents=True)
+    (data_root() / ".unpacking-killed/pets").mkdir(parents=True)
+    source = serve(buffer.getvalue(), (200, buffer.getvalue()), name="a.zip")
+    assert (fetch(source) / "cat/1.jpg").exists() and not list(tmp_path.rglob("outside.jpg"))
+    assert not list(data_root().glob(".unpacking-*"))

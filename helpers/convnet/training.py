@@ -72,6 +72,7 @@ class Trainer:
         preprocessing = architecture.preprocessing(fit)
         decoded = photos if isinstance(photos, Decoded) else decode(photos, preprocessing)
         self.photos, self.squares = decoded.photos, decoded.squares
+        self._nearest = self.squares
         if len(set(self.photos.labels)) < 2:
             raise ValueError(f"{self.photos.name} needs readable photos of two classes at least.")
         self.labels = torch.tensor(self.photos.labels)
@@ -141,9 +142,15 @@ class Trainer:
             renormalise(self.model, self.recipe.max_rms)
         return loss.detach()
 
+    def _move_photos(self) -> None:
+        """Photos that fit in a third of a GPU's free memory stay there."""
+        on_cuda = self.device.type == "cuda"
+        if on_cuda and 3 * self.squares.nbytes < torch.cuda.mem_get_info(self.device)[0]:
+            self._nearest = self._nearest.to(self.device)
+
     def _load(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Photos and labels on the device. Bytes are a quarter of the cost of floats to send."""
-        squares = self.squares.index_select(0, rows)
+        squares = self._nearest.index_select(0, send(rows, self._nearest.device))
         return send(squares, self.device), send(self.labels[rows], self.device)
 
     def run_epoch(self, after_step: Callable[[int], object] | None = None) -> dict[str, Any]:
@@ -156,6 +163,7 @@ class Trainer:
             raise ValueError(f"All {self.recipe.epochs} epochs of the recipe have been run.")
         earlier = [line["held_out"]["loss"] for line in self.history if "held_out" in line]
         total = torch.zeros((), device=self.device)
+        self._move_photos()
         self.model.train()
         # With a seed for each epoch, a resumed run draws what an unbroken one would have.
         with seeded(self.seed * 100_003 + epoch + 1, self.device):

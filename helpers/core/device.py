@@ -77,6 +77,14 @@ def computing_in(precision: Precision, device: torch.device) -> Iterator[torch.d
         cudnn.fp32_precision = before
 
 
+def working_dtype(device: torch.device) -> torch.dtype:
+    """The dtype of the `computing_in` block that we are in, if any."""
+    reduced = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
+        device.type
+    )
+    return torch.bfloat16 if reduced else torch.float32
+
+
 @cache
 def keep_freed_memory() -> None:
     """Ask glibc to reuse large buffers.

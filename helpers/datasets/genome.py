@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import ijson
@@ -52,7 +53,8 @@ def _entries(path: Path) -> Iterator[tuple[int, list[Region]]]:
     place = 0
     try:
         with codecs.EncodedFile(path.open("rb"), "utf-8", "utf-8-sig") as file:
-            for place, entry in enumerate(ijson.items(file, "item", use_float=True), 1):  # noqa: B007
+            reader = SimpleNamespace(read=file.read)  # ijson would go round the decoder otherwise
+            for place, entry in enumerate(ijson.items(reader, "item", use_float=True), 1):  # noqa: B007
                 # Releases of Visual Genome differ in this key, and in others that we do not need.
                 number = entry["id" if "id" in entry else "image_id"]
                 yield int(number), [_region(region) for region in entry["regions"]]

@@ -163,4 +163,6 @@ def _unpack(archive: Path, folder: Path) -> None:
             with tarfile.open(archive) as tar:
                 tar.extractall(folder, filter="data")
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, shutil.ReadError) as error:
-        raise ValueError(f"Could not unpack {archive.name}: {error}") from None
+        raise ValueError(
+            f"Could not unpack {archive.name} ({error}). Delete it and retry."
+        ) from None

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from helpers.core.checkpoints import weights_fingerprint
-from helpers.core.device import Precision, computing_in, device_of
+from helpers.core.device import Precision, computing_in, device_of, working_dtype
 from helpers.datasets.words import PADDING, Vocabulary
 from helpers.densecap.backbone import STRIDE, Backbone, as_input, frame_size, vgg16_parts
 from helpers.densecap.batches import Batch
@@ -79,7 +79,9 @@ class FCLN(nn.Module):
             self.recognition = Recognition(*shape, dropout)
             if shape == (512, 7, 4096):
                 self.recognition.start_from(classifier)
-        self.language = LanguageModel(self.recognition.code, configuration.hidden, len(vocabulary), configuration.shortcut)
+        self.language = LanguageModel(
+            self.recognition.code, configuration.hidden, len(vocabulary), configuration.shortcut
+        )
 
     def about(self) -> str:
         """What it was trained on, and what that mostly shows."""
@@ -94,7 +96,7 @@ class FCLN(nn.Module):
         `sizes` (N×2) is for a batch that is padded.
         """
         x = self.backbone(inputs) if inputs.shape[1] == 3 else inputs
-        x = x.to(torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else torch.float32)
+        x = x.to(working_dtype(x.device))
         inside = torch.ones_like(x[:, :1], dtype=torch.bool)
         if sizes is not None:
             ys, xs = (torch.arange(n, device=x.device) * STRIDE for n in x.shape[2:])

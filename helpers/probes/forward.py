@@ -13,13 +13,13 @@ def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
         return layer(x)
     if type(layer) is nn.LocalResponseNorm and x.dim() == 4:
         return contrast_norm(x, layer)
-    if type(layer) is nn.Linear and len(x) > 8 and _suits_onednn(x):
+    if type(layer) is nn.Linear and len(x) > 8 and suits_onednn(x):
         # PyTorch gives float32 products to MKL, which on AMD chips is half as fast as oneDNN.
         return F.linear(x.to_mkldnn(), layer.weight, layer.bias).to_dense()
     return layer(x)
 
 
-def _suits_onednn(x: Tensor) -> bool:
+def suits_onednn(x: Tensor) -> bool:
     plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     return plain and x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 

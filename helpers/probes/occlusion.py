@@ -21,6 +21,7 @@ from helpers.probes.chain import (
 from helpers.probes.fields import reaches
 from helpers.probes.forward import run_layer, run_layers
 from helpers.probes.windows import Windows, advance, cut, reached
+from helpers.probes.winograd import FullConvolution
 
 MAX_POSITIONS = 250_000  # stride 1 on a 500-pixel input
 NUMBERS_AT_ONCE = 16_000_000  # bounds the maps that are held for the layers above the windows
@@ -91,6 +92,7 @@ def occlusion(
         dense = any(isinstance(module, nn.Flatten) for _, module in layers[local : local + 2])
         at_once = max(1, min(NUMBERS_AT_ONCE // cells[-1].numel(), 1024 if dense else 16))
         alike = _sorted_by_window(grid, layers[:local], cells, size, stride)
+        full: dict[nn.Module, FullConvolution] = {}
         with progress(len(logits), "occluding", "squares") as bar:
             for blocks in _batches(alike, cells, size, at_once):
                 wholes = []
@@ -98,7 +100,7 @@ def occlusion(
                     corners = (
                         torch.stack([block // grid.shape[1], block % grid.shape[1]], 1) * stride
                     )
-                    windows, change = _occlude(layers[:local], cells, corners, size, followed)
+                    windows, change = _occlude(layers[:local], cells, corners, size, followed, full)
                     wholes.append(windows.over(cells[-1]))
                     if sums is not None and change is not None:
                         sums[block] += change
@@ -167,8 +169,8 @@ def _batches(grid: Tensor, cells: list[Tensor], size: int, at_once: int) -> Iter
     """Blocks of the grid, in lists of at most `at_once` squares."""
     share = min(1.0, 2 * size**2 / (cells[0].shape[0] * cells[0].shape[1]))
     numbers = share * max(maps.numel() for maps in cells)  # roughly, in the largest window
-    room = 6_000_000 if cells[0].is_cpu else 200_000_000  # a CPU's cache, or a GPU's appetite
-    side = max(1, math.isqrt(min(at_once, int(room / numbers), 36 if cells[0].is_cpu else 1024)))
+    room = 12_000_000 if cells[0].is_cpu else 200_000_000  # a CPU's cache, or a GPU's appetite
+    side = max(1, math.isqrt(min(at_once, int(room / numbers), 81 if cells[0].is_cpu else 1024)))
     blocks: list[Tensor] = []
     for band in grid.tensor_split(math.ceil(grid.shape[0] / side)):
         for block in band.tensor_split(math.ceil(grid.shape[1] / side), dim=1):
@@ -180,13 +182,18 @@ def _batches(grid: Tensor, cells: list[Tensor], size: int, at_once: int) -> Iter
 
 
 def _occlude(
-    layers: Chain, cells: list[Tensor], corners: Tensor, size: int, followed: int | None
+    layers: Chain,
+    cells: list[Tensor],
+    corners: Tensor,
+    size: int,
+    followed: int | None,
+    full: dict[nn.Module, FullConvolution],
 ) -> tuple[Windows, Tensor | None]:
     """The last layer's windows, and how much each sum changed after `followed` layers (P×C)."""
     squares = cells[0].new_zeros(len(corners), size, size, cells[0].shape[2])
     windows, change = Windows(squares, corners, corners, corners + size - 1), None
     for n, ((_, layer), reach) in enumerate(zip(layers, reaches(layers), strict=True), start=1):
-        windows = advance(layer, reach, windows, cells[n - 1], cells[n])
+        windows = advance(layer, reach, windows, cells[n - 1], cells[n], full)
         if n == followed:
             before = cut(cells[n], windows.corners, windows.values.shape[1:3])
             change = (windows.values.float() - before).sum((1, 2)).cpu()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from helpers.probes.chain import Reach
 from helpers.probes.forward import run_layer
+from helpers.probes.winograd import FullConvolution
 
 
 @dataclass
@@ -68,8 +69,18 @@ def reached(reach: Reach, first: Tensor, last: Tensor, sides: Tensor) -> tuple[T
     return (-((extent - 1 - padding - first) // stride)).clamp(min=0).minimum(last), last
 
 
-def advance(layer: nn.Module, reach: Reach, now: Windows, before: Tensor, after: Tensor) -> Windows:
-    """Carry the windows through one layer, whose clean input and output (H×W×C) are given."""
+def advance(
+    layer: nn.Module,
+    reach: Reach,
+    now: Windows,
+    before: Tensor,
+    after: Tensor,
+    full: dict[nn.Module, FullConvolution],
+) -> Windows:
+    """Carry the windows through one layer, whose clean input and output (H×W×C) are given.
+
+    `full` keeps what can be reused for the next windows.
+    """
     if not isinstance(layer, nn.Conv2d | nn.MaxPool2d):
         values = run_layer(layer, now.values.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return Windows(values, now.corners, now.first, now.last)
@@ -84,16 +95,17 @@ def advance(layer: nn.Module, reach: Reach, now: Windows, before: Tensor, after:
         # A convolution is linear, so conv(changed) = conv(clean) + conv(changed − clean). The
         # difference is zero outside the window, and the zeros around it cost no arithmetic.
         change = now.values - cut(before, now.corners, now.values.shape[1:3])
-        spread = F.conv2d(
-            change.permute(0, 3, 1, 2),
-            layer.weight,
-            padding=(extent - 1).tolist(),
-            dilation=layer.dilation,
-            groups=layer.groups,
-        )
+        late = (now.corners + padding) % stride  # the filter must land where it does on the map
+        if late.any():
+            aligned = change.new_zeros(
+                len(change), *(torch.tensor(change.shape[1:3]) + late.amax(0)), change.shape[3]
+            )
+            _paste(aligned, change, late)
+            change = aligned
+        spread = full.setdefault(layer, FullConvolution(layer))(change)
         values = cut(after, corners, size.tolist())
-        spread_corners = now.corners + padding - (extent - 1)
-        _paste(values, spread.permute(0, 2, 3, 1), spread_corners - corners, add=True)
+        spread_corners = (now.corners + padding) // stride + (1 - extent) // stride
+        _paste(values, spread, spread_corners - corners, add=True)
         return Windows(values, corners, first, last)
 
     source = corners * stride - padding
@@ -110,4 +122,4 @@ def advance(layer: nn.Module, reach: Reach, now: Windows, before: Tensor, after:
 
 def _worth_a_difference(conv: nn.Conv2d, values: Tensor) -> bool:
     """It skips the window's rim, which pays when windows are small and cells are deep."""
-    return conv.stride == (1, 1) and conv.in_channels >= 32 and values.shape[1] <= 24
+    return conv.in_channels >= 32 and values.shape[1] <= 28

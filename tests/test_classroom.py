@@ -1,0 +1,112 @@
+"""The editions of the lessons, marking, and the folder that a room shares."""
+
+import csv
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from bs4 import BeautifulSoup
+
+from helpers.classroom import marking
+from helpers.cli import main
+from helpers.convnet import pretrained
+from helpers.core.paths import lesson_paths
+
+
+def test_the_student_edition_holds_no_solution():
+    assert main(["export", "student", "--out", "kit"]) == 0
+    assert len(copies := sorted(Path("kit/student").iterdir())) == 17
+    for path in copies:
+        notebook = nbformat.read(path, 4)
+        nbformat.validate(notebook)
+        assert (
+            "<summary>Solution" not in path.read_text() and '"output_type"' not in path.read_text()
+        )
+        assert sum(cell.metadata.get("tags") == ["answer"] for cell in notebook.cells) >= 3
+    copies[0].write_text("my work")
+    assert main(["export", "student", "--out", "kit"]) == 1 and copies[0].read_text() == "my work"
+
+
+def test_the_site_the_slides_and_the_figures():
+    assert (
+        main(["export", "site", "slides", "figures", "--lessons", "0", "11", "--out", "kit"]) == 0
+    )
+    for path in Path("kit/site").glob("[0-9]*.html"):
+        page = BeautifulSoup(path.read_text(), "html.parser")
+        assert page.select("math[display=block]") and not page.select(
+            "script, [src^=http], link[href^=http]"
+        )
+        assert not any("$" in paragraph.text for paragraph in page.select("p"))
+        assert all(
+            len(image["alt"]) > 20 and "No description" not in image["alt"]
+            for image in page.select("img")
+        )
+        assert page.select("a[href$='.html']") and not page.select("a[href$='.ipynb']")
+    assert Path("kit/site/index.html").read_text().count("<li>") == 2
+    deck = BeautifulSoup(Path("kit/slides/00_start_here.html").read_text(), "html.parser")
+    assert (
+        len(deck.select("section")) > 15
+        and deck.select("aside.notes")
+        and "Solution" not in deck.text
+    )
+    with open("kit/figures/00_start_here/captions.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) == len(deck.select("img")) > 5
+    assert all(Path("kit/figures/00_start_here", row["file"]).stat().st_size > 2000 for row in rows)
+
+
+def test_figures_for_print():
+    assert main(["export", "figures", "--lessons", "10", "--run", "--out", "kit"]) == 0
+    pages = list(Path("kit/figures").rglob("*.pdf"))
+    assert len(pages) >= 3 and all(page.read_bytes().startswith(b"%PDF") for page in pages)
+
+
+def test_marking(monkeypatch, capsys):
+    def hand_in(name, *answers):
+        notebook = nbformat.read(lesson_paths()[4], 4)
+        cells = [cell for cell in notebook.cells if cell.metadata.get("tags") == ["answer"]]
+        for cell, answer in zip(cells, answers, strict=False):
+            cell.source = answer(cell.source)
+        nbformat.write(notebook, Path("in", name))
+
+    Path("in/.ipynb_checkpoints").mkdir(parents=True)
+    hand_in(
+        "=é.ipynb", lambda s: s.replace("None", "625"), str, lambda s: s.replace("detach", "clone")
+    )
+    hand_in("b.ipynb", lambda s: "while True: pass\n" + s, lambda s: "def broken(:\n" + s)
+    hand_in("c.ipynb", lambda s: s.replace("None", "9"), lambda s: "import os; os._exit(1)\n" + s)
+    hand_in(".ipynb_checkpoints/d.ipynb")
+    Path("in/e.ipynb").write_text("{")
+    monkeypatch.setattr(marking, "CELL_SECONDS", 20)
+    assert main(["check", "in", "--out", "marks.csv"]) == 0
+    assert "Running the code" in capsys.readouterr().out
+    with open("marks.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    results = {
+        name: [r["result"] for r in rows if r["file"] == name] for name in {r["file"] for r in rows}
+    }
+    assert results == {
+        "'=é.ipynb": ["passed", "not tried", "passed"],
+        "b.ipynb": ["not checked", "not checked", "failed"],
+        "c.ipynb": ["failed", "not checked", "not checked"],
+        "e.ipynb": ["unreadable"],
+    }
+    assert re.search("over 20 s.*SyntaxError", " ".join(row["message"] for row in rows))
+    assert main(["check", "in", "--out", "marks.csv"]) == 1
+
+
+def test_fetching_for_a_room(monkeypatch, capsys):
+    Path("weights").write_bytes(b"numbers")
+    monkeypatch.setattr(pretrained, "hub_weights", lambda _: Path("weights"))
+    assert main(["fetch", "--to", "room"]) == 0
+    monkeypatch.setenv("SEETELL_DATA", "room")
+    assert pretrained.local_weights("vgg16").read_bytes() == b"numbers"
+    assert main(["fetch", "flickr-entities"]) == 1 and "by request" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments", [["export", "book"], ["export", "--lessons", "99"], ["check", "."]]
+)
+def test_mistakes_get_a_message(arguments, capsys):
+    assert main(arguments) == 1 and capsys.readouterr().err.startswith("seetell: The")
