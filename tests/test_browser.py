@@ -1,4 +1,4 @@
-"""`seetell lab` on localhost, and the photo widget under a real pointer in Chromium."""
+"""`seetell lab` on localhost, and every widget under a real pointer in Chromium."""
 
 import os
 import re
@@ -17,37 +17,86 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from helpers.cli import main
-
-CHROMIUM = os.environ.get("SEETELL_CHROMIUM") or shutil.which("chromium")
-CELL = """
-from helpers import load_model
-from helpers.datasets.bundled import bundled_photos
 from helpers.show import widgets
 
-model, photos = load_model(), bundled_photos()
-for kind in (widgets.Projector, widgets.Occluder):
-    display(kind(model, photos, photos.find("church-worms")).add_class(kind.__name__))
+CHROMIUM = os.environ.get("SEETELL_CHROMIUM") or shutil.which("chromium")
+SCREENSHOTS = os.environ.get("SEETELL_SCREENSHOTS")  # a folder, to look at them afterwards
+SET_UP = """
+from helpers import load_captioner, load_image, load_model
+from helpers.convnet.loading import load_snapshots
+from helpers.datasets.annotations import load_regions
+from helpers.datasets.faces import bundled_faces
+from helpers.datasets.folders import class_folder
+from helpers.densecap.metric import evaluate
+from helpers.densecap.retrieval import index_photos
+from helpers.probes.evolution import winners_by_epoch
+from helpers.probes.top import top_activations
+from helpers.show import widgets
+
+model, fcln = load_model(), load_captioner()
+regions, photos = load_regions("../described"), class_folder("../described")
+index = top_activations(model, photos)
 """
+# Each widget's arguments, and one of its controls with the key that moves it.
+PANELS = {
+    "Classify": ("model, photos", "photo", "ArrowDown"),
+    "MapViewer": ("model, photos", "channel", "ArrowRight"),
+    "Projector": ("model, photos", "method", "ArrowDown"),
+    "Augmenter": ("model, photos", "draw", "ArrowRight"),
+    "Occluder": ("model, photos", "square", "ArrowRight"),
+    "FeatureExplorer": ("photos, index", "layer", "ArrowUp"),
+    "PhotoFeatures": ("photos, index", "layer", "ArrowUp"),
+    "EvolutionPlayer": ("winners_by_epoch(load_snapshots(), photos)", "epoch", "ArrowRight"),
+    "Mover": ("model, photos", "turn", "ArrowRight"),
+    "Landmarker": ("model, photos, bundled_faces()[:2]", "photo", "ArrowDown"),
+    "VariantBuilder": ("", "maps 1", "ArrowRight"),
+    "OwnClasses": ("model, photos", "photo", "ArrowDown"),
+    "AnchorFinder": ("fcln.configuration, photos", "IoU level", "ArrowLeft"),
+    "Suppressor": ("fcln, photos", "boxes", "ArrowRight"),
+    "GridDragger": ("fcln, photos", "grid", "ArrowRight"),
+    "WordByWord": ("fcln, photos", "words said", "ArrowLeft"),
+    "Captioner": ("fcln, photos", "regions", "Home"),
+    "Judge": (
+        "evaluate([fcln.caption(load_image(p.path)) for p in regions], regions), regions",
+        "IoU ≥",
+        "ArrowRight",
+    ),
+    "Searcher": ("index_photos(fcln, photos)", "photos", "ArrowLeft"),
+    "Explainer": ("fcln, photos", "probe", "ArrowDown"),
+}
+in_a_browser = pytest.mark.skipif(
+    not CHROMIUM and not os.environ.get("CI"), reason="no chromium on PATH"
+)
+
+
+def test_every_widget_is_driven():
+    assert set(PANELS) == set(widgets.__all__) - {"PhotoCanvas"}
 
 
 def test_copying_the_lessons_keeps_a_learners_edits():
     assert main(["lab", "mine", "--copy-only"]) == 0
     (first := Path("mine/00_start_here.ipynb")).write_text("my notes")
     assert main(["lab", "mine", "--copy-only"]) == 0
-    assert first.read_text() == "my notes" and Path("mine/04_occlusion.ipynb").exists()
+    assert first.read_text() == "my notes" and len(list(Path("mine").iterdir())) == 17
 
 
 @pytest.fixture
-def lab(tmp_path):
-    """The address of a server whose first lesson is CELL, and its token."""
+def lab(tmp_path, described):
+    """The address of a server, its token, and a function that writes its first lesson."""
     Path("lessons").mkdir()
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, "lessons/00_start_here.ipynb")
+
+    def write(code):
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        nbformat.write(notebook, "lessons/00_start_here.ipynb")
+
+    write("")
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     # So that the server looks for no news or updates on the internet.
-    Path("jupyter").mkdir()
+    themes = Path("jupyter/lab/user-settings/@jupyterlab/apputils-extension")
+    themes.mkdir(parents=True)
+    (themes / "themes.jupyterlab-settings").write_text('{"adaptive-theme": true}')
     Path("jupyter/jupyter_server_config.py").write_text(
         "c.LabApp.news_url = None\nc.LabApp.extension_manager = 'readonly'\n"
         "c.LabApp.check_for_updates_class = 'jupyterlab.NeverCheckForUpdate'\n"
@@ -58,83 +107,168 @@ def lab(tmp_path):
     with open("log", "w") as log, subprocess.Popen(command, env=private, stderr=log) as server:
         try:
             for _ in range(600):
-                if found := re.search(
-                    r"(http://localhost:\d+)\S*\?(token=\w+)", Path("log").read_text()
-                ):
+                text = Path("log").read_text()
+                if found := re.search(r"(http://localhost:\d+)\S*\?(token=\w+)", text):
                     break
                 time.sleep(0.1)
-            assert found, Path("log").read_text()
-            yield found[1], found[2]
+            assert found, text
+            yield found[1], found[2], write
         finally:
             server.terminate()
 
 
-def at(canvas, x, y):
-    """Where a pixel of the 224×224 input is on the screen."""
-    canvas.scroll_into_view_if_needed()
-    box = canvas.bounding_box()
-    return box["x"] + box["width"] * x / 224, box["y"] + box["height"] * y / 224
+@pytest.fixture
+def opened(lab):
+    """opened(names) is a page, as wide as a laptop's, that shows those widgets."""
+    address, token, write = lab
+    expect.set_options(timeout=120_000)
 
-
-def drag(page, canvas, start, end):
-    page.mouse.move(*at(canvas, *start))
-    page.mouse.down()
-    page.mouse.move(*at(canvas, *end), steps=4)
-    page.mouse.up()
-
-
-def outline(canvas):
-    return [int(canvas.locator("rect").get_attribute(key)) for key in ("x", "y", "width", "height")]
-
-
-@pytest.mark.browser
-@pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="no chromium on PATH")
-def test_click_drag_draw_and_upload_with_no_network(lab):
-    address, token = lab
-    expect.set_options(timeout=90_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        page, outside = browser.new_page(viewport={"width": 1366, "height": 1500}), []
-        page.route(
-            lambda url: urlparse(url).hostname != "localhost",
-            lambda route: (outside.append(route.request.url), route.abort()),
-        )
+    def show(names):
+        lines = [f"display(widgets.{n}({PANELS[n][0]}).add_class('{n}'))" for n in names]
+        write("\n".join([SET_UP, *lines]))
         assert page.request.get(f"{address}/api/contents").status == 403
         page.goto(f"{address}/?{token}")
         expect(page.get_by_text(re.compile(r"\| Idle"))).to_be_visible()
         page.locator(".jp-Cell .cm-content").first.click()
         page.keyboard.press("Control+Enter")
-        projector, occluder = page.locator(".Projector"), page.locator(".Occluder")
-        expect(occluder).to_contain_text("on the clean photo")
+        expect(answer(page.locator(f".{names[-1]}"))).not_to_be_empty()
+        return page
 
-        page.mouse.click(*at(projector.locator(".seetell-canvas"), 60, 140))
-        expect(projector).to_contain_text("the unit at (16, 6)")
-        page.keyboard.press("ArrowRight")
-        expect(projector).to_contain_text("the unit at (16, 7)")
-
-        canvas, words = occluder.locator(".seetell-canvas"), occluder.get_by_text("clean photo")
-        before = words.inner_text()
-        drag(page, canvas, (40, 40), (125, 105))
-        expect(words).not_to_have_text(before)
-        assert outline(canvas) == pytest.approx([100, 80, 50, 50], abs=1)
-
-        before = words.inner_text()
-        occluder.get_by_label("tool").select_option(label="draw a box")
-        expect(canvas).to_have_css("cursor", "crosshair")
-        drag(page, canvas, (200, 180), (20, 30))
-        expect(words).not_to_have_text(before)
-        assert outline(canvas) == pytest.approx([20, 30, 180, 150], abs=1)
-
-        Path("empty.jpg").touch()
-        bundled("koala").resize((2900, 2900), Image.Resampling.NEAREST).save("large.bmp")  # 25 MB
-        for name, answer in (
-            ("empty.jpg", "empty.jpg is empty"),
-            ("large.bmp", "VGG-16: the unit"),
-        ):
-            with page.expect_file_chooser() as chooser:
-                projector.get_by_role("button", name="Upload").click()
-            chooser.value.set_files(name)
-            expect(projector).to_contain_text(answer)
-        expect(occluder.get_by_label("photo", exact=True)).to_contain_text("my_photos/large.bmp")
-        page.screenshot(path="widgets.png")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        page, outside = browser.new_page(viewport={"width": 1366, "height": 900}), []
+        page.route(
+            lambda url: urlparse(url).hostname != "localhost",
+            lambda route: (outside.append(route.request.url), route.abort()),
+        )
+        yield show
         assert not outside
+
+
+def answer(panel):
+    return panel.locator(".seetell-answer .widget-html-content")
+
+
+def changes(panel, action, *arguments):
+    """Do something, and wait until the panel shows another picture or other words."""
+
+    def shown():
+        return "".join(part.inner_html() for part in panel.locator(".seetell-body").all())
+
+    before, deadline = shown(), time.monotonic() + 120
+    action(panel, *arguments)
+    while shown() == before or "Working…" in panel.inner_text():
+        assert time.monotonic() < deadline, f"{action.__name__}{arguments} changed nothing"
+        panel.page.wait_for_timeout(50)
+
+
+def press(panel, label, key):
+    control = panel.locator(f".widget-inline-hbox:has(> label:text-is('{label}'))")
+    control.locator("select, .noUi-handle").press(key)
+
+
+def upload(panel, file):
+    with panel.page.expect_file_chooser() as chooser:
+        panel.get_by_role("button", name="Upload").click()
+    chooser.value.set_files(file)
+
+
+def at(canvas, x, y):
+    """Where a pixel of the canvas's photo is on the screen."""
+    canvas.scroll_into_view_if_needed()
+    return canvas.evaluate(
+        "(svg, [x, y]) => { const p = new DOMPoint(x, y).matrixTransform(svg.getScreenCTM());"
+        " return [p.x, p.y]; }",
+        [x, y],
+    )
+
+
+def drag(panel, start, end):
+    canvas, mouse = panel.locator(".seetell-canvas"), panel.page.mouse
+    mouse.move(*at(canvas, *start))
+    mouse.down()
+    mouse.move(*at(canvas, *end), steps=4)
+    mouse.up()
+
+
+def outline(panel):
+    box = panel.locator(".seetell-canvas rect")
+    return [int(box.get_attribute(key)) for key in ("x", "y", "width", "height")]
+
+
+@pytest.mark.browser
+@in_a_browser
+def test_every_widget_moves_takes_an_upload_and_shows_an_error(opened, described):
+    page = opened(list(PANELS))
+    panels = {name: page.locator(f".{name}") for name in PANELS}
+    for name, panel in panels.items():
+        changes(panel, press, *PANELS[name][1:])
+        expect(panel.get_by_role("alert")).to_have_count(0)
+        assert panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth + 2"), name
+    for theme in ("dark", "light") if SCREENSHOTS else ():
+        page.emulate_media(color_scheme=theme)
+        expect(page.locator("body")).to_have_attribute(
+            "data-jp-theme-name", re.compile(theme, re.I)
+        )
+        for name, panel in panels.items():
+            panel.screenshot(path=Path(SCREENSHOTS, f"{name}-{theme}.png"))
+
+    bundled("golden-retriever").save("<i>$x$.png")
+    for panel in panels.values():
+        if panel.get_by_role("button", name="Upload").count():
+            changes(panel, upload, "<i>$x$.png")
+            expect(panel.get_by_label("photo", exact=True)).to_have_value(re.compile("_i_"))
+            expect(panel.get_by_role("alert")).to_have_count(0)
+
+    for path in described.rglob("*.jpg"):
+        path.write_text("ruined")
+    for name, panel in panels.items():
+        if name == "VariantBuilder":
+            press(panel, "input", "Home")
+        elif panel.get_by_role("button", name="Upload").count():
+            panel.get_by_label("photo", exact=True).select_option(index=4)
+        else:
+            press(panel, *PANELS[name][1:])
+        expect(panel.get_by_role("alert")).to_contain_text(re.compile("is empty or|too small"))
+
+
+@pytest.mark.browser
+@in_a_browser
+def test_clicking_dragging_drawing_typing_and_awkward_uploads(opened):
+    names = ["Projector", "Occluder", "Captioner", "Searcher"]
+    page = opened(names)
+    projector, occluder, captioner, searcher = (page.locator(f".{name}") for name in names)
+
+    page.mouse.click(*at(projector.locator(".seetell-canvas"), 60, 140))
+    expect(projector).to_contain_text("the unit at (16, 6)")
+    page.keyboard.press("ArrowRight")
+    expect(projector).to_contain_text("the unit at (16, 7)")
+
+    changes(occluder, drag, (40, 40), (125, 105))
+    assert outline(occluder) == pytest.approx([100, 80, 50, 50], abs=1)
+    occluder.get_by_label("tool").select_option(label="draw a box")
+    expect(occluder.locator(".seetell-canvas")).to_have_css("cursor", "crosshair")
+    changes(occluder, drag, (200, 180), (20, 30))
+    assert outline(occluder) == pytest.approx([20, 30, 180, 150], abs=1)
+
+    changes(captioner, press, "photo", "End")  # two-dogs-at-window
+    drag(captioner, (90, 103), (156, 182))
+    expect(captioner).to_contain_text(re.compile("Your box: “[a-z ]*dog"))
+
+    searcher.get_by_label("find").fill("a <b>brwon</b> dog")
+    page.keyboard.press("Enter")
+    expect(searcher).to_contain_text("does not know 'brwon'. Near: brown")
+
+    Path("empty.jpg").touch()
+    with open("vast.jpg", "wb") as file:
+        file.truncate(201 * 10**6)
+    bundled("koala").resize((2900, 2900), Image.Resampling.NEAREST).save("large.bmp")  # 25 MB
+    for name, words in (
+        ("empty.jpg", "empty.jpg is empty"),
+        ("vast.jpg", "over the limit of 200 MB"),
+        ("large.bmp", "VGG-16: the unit"),
+    ):
+        upload(projector, name)
+        expect(projector).to_contain_text(words)
+    expect(occluder.get_by_label("photo", exact=True)).to_contain_text("my_photos/large.bmp")
+    assert Path("lessons/my_photos/large.bmp").read_bytes() == Path("large.bmp").read_bytes()

@@ -168,7 +168,7 @@ def test_the_train_command_and_both_tables(described, capsys):
     assert main([*options, "--out", "a"]) == 0
     assert main([*options, "--out", "b", "--proposals", "edgeboxes"]) == 0
     assert all(name in capsys.readouterr().out for name in LOSSES[:1])
-    assert main([*options, "--out", "a", "--no-box-gradient"]) == 1
+    assert main([*options, "--out", "a", "--box-gradient"]) == 1
     assert main([*options, "--fit", "squash"]) == 1
     errors = capsys.readouterr().err
     assert "differs in: recipe" in errors and "--fit is for a ZFNet" in errors

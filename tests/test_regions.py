@@ -140,13 +140,15 @@ def test_splits():
 def test_flickr(name, encoding):
     def thing(names, box):
         sides = "".join(f"<{k}>{v}</{k}>" for k, v in zip(SIDES, box, strict=True))
-        return f"<object>{''.join(f'<name>{n}</name>' for n in names)}<bndbox>{sides}</bndbox></object>"
+        named = "".join(f"<name>{name}</name>" for name in names)
+        return f"<object>{named}<bndbox>{sides}</bndbox></object>"
 
     SIDES = ("xmin", "ymin", "xmax", "ymax")
     scene = "<object><name>3</name><scene>1</scene></object>"
+    things = thing([1, 2], [1, 1, 9, 9]) + thing([1], [21, 5, 30, 40])
     files = {
         "val.txt": "7\n",
-        "Annotations/7.xml": f"<a>{thing([1, 2], [1, 1, 9, 9])}{thing([1], [21, 5, 30, 40])}{scene}</a>",
+        "Annotations/7.xml": f"<a>{things}{scene}</a>",
         "Sentences/7.txt": "[/EN#1/animals Two cows] by [/EN#3/scene a barn] .\n"
         "[/EN#1/animals/other Cattle] , with [/EN#2/animals a calf] .\n",
     }

@@ -136,3 +136,23 @@ def test_a_silent_channel_says_so(zfnet):
     Image.new("RGB", (20, 20), "grey").save("grey/flat.png")
     assert len(show.stretch(torch.zeros(3, 7, 7)).getcolors()) > 1  # the word "silent" is on it
     assert len(show.fig2(top_activations(zfnet, photo_folder("grey"))).axes) == 10
+
+
+def test_the_captioners_widgets_answer_each_move(fcln, described):
+    photos = photo_folder(described)
+    for kind in (widgets.GridDragger, widgets.WordByWord, widgets.Captioner):
+        panel = kind(fcln, photos)
+        changes(panel, (panel.canvas, "box", [5, 5, 60, 40]), (panel.picker.menu, "index", 2))
+    assert fcln.domain in panel.answer.value
+    upload(panel.picker, "a.jpg", jpeg("black-dog-in-woods"))
+    shown = fcln.caption(panel.photo).worth_showing(fcln.threshold, 6)
+    assert "; ".join(shown.captions) in panel.answer.value
+
+    panel = widgets.WordByWord(fcln, photos)
+    changes(panel, (panel.opening, "value", "<b>a</b> brwon"))
+    assert "Near: brown" in panel.answer.value and "<b>" not in panel.answer.value
+    panel = widgets.Explainer(fcln, photos)
+    changes(
+        panel, (panel.word, "index", 0), (panel.region, "index", 1), (panel.picker.menu, "index", 2)
+    )
+    assert "dog" in panel.region.label

@@ -52,7 +52,7 @@ def _finished(html: str, look: str, title: str, scripts: bool) -> str:
     for text in page.select(".jp-RenderedMarkdown"):
         for node in text.find_all(string=FORMULA):
             if not node.find_parent(["code", "pre"]):
-                parts = FORMULA.split(str(node))  # text, a block or None, an inline one or None, …
+                parts = FORMULA.split(str(node))  # in threes: text, block, inline
                 forms: list[Callable[[str], str]] = [
                     escape,
                     lambda f: convert(f, display="block"),

@@ -1,6 +1,6 @@
 """seetell train"""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
 from helpers.cli import train_fcln, train_zfnet
 from helpers.cli.options import add_run_options, positive
@@ -46,11 +46,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         add("--finetune-after", type=int, metavar="EPOCHS", help="unfreeze the CNN; -1 is never"),
         add("--proposals", dest="proposal_source", choices=("learned", "edgeboxes")),
         add(
-            "--no-box-gradient",
-            dest="box_gradient",
-            action="store_const",
-            const=False,
-            help="an ablation: no gradient through the boxes' coordinates",
+            "--box-gradient",
+            action=BooleanOptionalAction,
+            help="through the sampler (default: on in the paper recipe)",
         ),
     ]
     parser.set_defaults(only={"a ZFNet": zfnet, "an FCLN": fcln})

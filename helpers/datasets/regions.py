@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -87,9 +87,6 @@ class RegionSet:
         aside = set(random.Random(0).sample(range(len(self)), count))
         rest = self.subset(i for i in range(len(self)) if i not in aside)
         return rest, self.subset(sorted(aside), f"held out of {self.name}")
-
-    def renamed(self, name: str) -> "RegionSet":
-        return replace(self, name=name)
 
     def phrases(self) -> Iterator[str]:
         return (phrase for photo in self for said in photo.phrases for phrase in said)

@@ -5,13 +5,25 @@ import random
 from pathlib import Path
 
 from helpers.core.paths import PathLike
+from helpers.datasets.annotations import has_regions, load_regions, splits_of
 from helpers.datasets.bundled import bundled_photos
 from helpers.datasets.folders import PhotoSet, photo_folder, train_and_val
+from helpers.datasets.regions import RegionSet
 from helpers.datasets.sources import locate
 
 SETS = {
-    "laptop": {"look": "imagenette", "train": "imagenette", "transfer": "caltech101"},
-    "paper": {"look": "imagenet", "train": "imagenet", "transfer": "caltech256"},
+    "laptop": {
+        "look": "imagenette",
+        "train": "imagenette",
+        "transfer": "caltech101",
+        "describe": "flickr-entities",
+    },
+    "paper": {
+        "look": "imagenet",
+        "train": "imagenet",
+        "transfer": "caltech256",
+        "describe": "visual-genome",
+    },
 }
 
 
@@ -20,14 +32,34 @@ def default_scale() -> str:
     return os.environ.get("SEETELL_SCALE") or "bundled"
 
 
-def lesson_photos(scale: str, folder: PathLike | None = None, purpose: str = "look") -> PhotoSet:
-    """`folder` if it is given, else this scale's photos to "look" at, "train" or "transfer" to."""
+def _check(scale: str) -> None:
     if scale != "bundled" and scale not in SETS:
         raise ValueError(f"The scale is 'bundled', 'laptop' or 'paper', not {scale!r}.")
+
+
+def lesson_regions(scale: str, folder: PathLike | None = None, split: str = "val") -> RegionSet:
+    """The described regions of `folder` or of this scale: `split` if there is one, else "train"."""
+    _check(scale)
+    data = SETS[scale]["describe"] if scale in SETS else "bundled"
     if folder is not None:
-        return photo_folder(folder) if purpose == "look" else train_and_val(folder)[0]
+        if has_regions(folder):
+            data = str(Path(folder).absolute())
+        else:
+            print(
+                f"{Path(folder).name} has no regions.json, so the true regions are the {scale} scale's."
+            )
+    return load_regions(data, split if split in splits_of(data) else "train")
+
+
+def lesson_photos(scale: str, folder: PathLike | None = None, purpose: str = "look") -> PhotoSet:
+    """`folder` if it is given, else this scale's photos for one of the purposes in `SETS`."""
+    _check(scale)
+    if folder is not None:
+        return photo_folder(folder) if purpose in ("look", "describe") else train_and_val(folder)[0]
     if scale == "bundled":
         return bundled_photos()
+    if purpose == "describe":
+        return lesson_regions(scale).photo_set()
     train, val = train_and_val(*locate(SETS[scale][purpose]))
     return val if val and purpose == "look" else train
 

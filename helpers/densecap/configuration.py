@@ -112,6 +112,7 @@ COURSE_RECIPE = Recipe(
     loss_weights=(1.0, 1.0, 1.0, 1.0, 1.0),
     box_knee=0.1,
     anchor_pull=1e-5,
+    box_gradient=False,  # with it, the held-out mAP was lower
     finetune_after=-1,
     views=((1.0, False), (0.864, True), (1.091, True)),
     focused=True,

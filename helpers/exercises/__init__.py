@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from helpers.exercises import comparing, looking, network
+from helpers.exercises import comparing, describing, looking, network
 from helpers.exercises.checking import Function, Prediction, Verdict
 
 __all__ = ["EXERCISES", "check"]
 
-EXERCISES: dict[str, Function | Prediction] = network.CHECKS | looking.CHECKS | comparing.CHECKS
+EXERCISES: dict[str, Function | Prediction] = (
+    network.CHECKS | looking.CHECKS | comparing.CHECKS | describing.CHECKS
+)
 
 
 def check(name: str, answer: Any) -> Verdict:

@@ -1,5 +1,6 @@
 """Figures and widgets. They draw what the other packages compute."""
 
+from helpers.densecap.backbone import as_picture
 from helpers.show.boxes import draw_boxes, draw_grid, draw_regions
 from helpers.show.changes import covered_faces, delta_table, invariance
 from helpers.show.describing import (
@@ -13,6 +14,7 @@ from helpers.show.describing import (
     table_one,
     table_two,
     train_captioner_live,
+    word_choices,
 )
 from helpers.show.explaining import probe_sheet
 from helpers.show.learning import filter_sizes, train_live, training_log
@@ -29,7 +31,7 @@ from helpers.show.occluding import dependence_table, fig6
 from helpers.show.page import Picture, Table, images, lines
 from helpers.show.scores import confusion, learning_curve, per_layer, transfer_table
 from helpers.show.sheets import fig2, fig4, nearness_curves, recorded_nearness, top_nine
-from helpers.show.tiles import filter_sheet, seen_by, stretch
+from helpers.show.tiles import filter_sheet, heat, seen_by, stretch, to_image, to_pixels
 from helpers.show.variants import ablation_plot, ablation_table, ensemble_table, fig5, frequencies
 
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "answers",
     "ap_grid",
     "architecture",
+    "as_picture",
     "captions",
     "confusion",
     "covered_faces",
@@ -61,6 +64,7 @@ __all__ = [
     "filter_sizes",
     "five_losses",
     "frequencies",
+    "heat",
     "hits",
     "images",
     "invariance",
@@ -78,9 +82,12 @@ __all__ = [
     "strip",
     "table_one",
     "table_two",
+    "to_image",
+    "to_pixels",
     "top_nine",
     "train_captioner_live",
     "train_live",
     "training_log",
     "transfer_table",
+    "word_choices",
 ]

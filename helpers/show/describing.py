@@ -18,7 +18,7 @@ from helpers.densecap.retrieval import Hit
 from helpers.densecap.training import Trainer
 from helpers.show.boxes import INKS, draw_boxes, draw_regions
 from helpers.show.learning import redraw_while_training
-from helpers.show.page import Picture, Table, draw_lines, put
+from helpers.show.page import COLOURS, Picture, Table, draw_lines, put, style
 
 SOURCES = {"edgeboxes": "EdgeBoxes", "learned": "learned", "true": "true boxes"}
 
@@ -50,6 +50,22 @@ def captions(model: FCLN, photos: Mapping[str, Image.Image], most: int = 6) -> P
     shown = {name: found.worth_showing(model.threshold, most) for name, found in said.items()}
     pictures = {name: draw_regions(photos[name], shown[name], 440, True) for name in photos}
     return strip(pictures, f"Live: {model.name}, trained on {model.domain}.")
+
+
+def word_choices(
+    region: Image.Image, steps: Mapping[str, Mapping[str, Any]], caption: str
+) -> Picture:
+    """A region, and the five likeliest words at each step of its caption."""
+    figure = Picture(caption, 11, 2.2)
+    first, *plots = figure.subplots(1, 1 + len(steps), width_ratios=[1.8] + [1] * len(steps))
+    put(first, region)
+    for axes, (title, shares) in zip(plots, steps.items(), strict=True):
+        best = sorted(shares, key=lambda word: float(shares[word]))[-5:]
+        axes.barh(best, [float(shares[word]) for word in best], color=COLOURS[0])
+        axes.set(xlim=(0, 1))
+        axes.set_title(title, fontsize=9)
+        style(axes, "probability")
+    return figure
 
 
 def _loss_curves(history: Sequence[dict[str, Any]], caption: str) -> Picture:

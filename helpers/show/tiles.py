@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from matplotlib import colormaps
@@ -17,6 +18,11 @@ from helpers.probes.top import Gallery
 def to_image(pixels: Tensor) -> Image.Image:
     """3×H×W bytes."""
     return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
+
+
+def to_pixels(image: Image.Image) -> Tensor:
+    """An RGB image as 3×H×W bytes."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
 def data_uri(image: Image.Image) -> str:

@@ -22,7 +22,7 @@ from helpers.densecap.configuration import Configuration
 from helpers.densecap.fcln import FCLN, Seen
 from helpers.densecap.sampler import sample
 from helpers.show.boxes import draw_boxes, draw_grid
-from helpers.show.tiles import to_image
+from helpers.show.tiles import to_image, to_pixels
 from helpers.show.widgets.canvas import PhotoCanvas
 from helpers.show.widgets.markup import note, row, tile
 from helpers.show.widgets.panel import Panel, slider
@@ -137,8 +137,7 @@ class GridDragger(BoxPanel):
             mine, wanted = sample(seen.features.cpu(), both[None], grid)[0]
             loss = (mine - wanted).square().mean()
             (gradient,) = torch.autograd.grad(loss, box)
-        pixels = torch.frombuffer(bytearray(self.photo.tobytes()), dtype=torch.uint8)
-        pixels = pixels.view(1, self.photo.height, self.photo.width, 3).permute(0, 3, 1, 2)
+        pixels = to_pixels(self.photo)[None]
         block = to_image(sample(pixels, box[None, None], grid, stride=1)[0, 0].byte())
         marked = draw_boxes(self.photo, target, side=max(self.photo.size), inks=["white"], line=2)
         picture = draw_grid(marked, box, grid, -gradient)

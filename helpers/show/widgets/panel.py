@@ -17,12 +17,17 @@ class Panel(ui.VBox):
     """A subclass makes its controls, calls `start`, and answers in `draw`."""
 
     def start(self, controls: list[Any], canvas: Any = None) -> None:
-        self.answer, self.status = ui.HTML(layout={"flex": "1 1 380px"}), ui.HTML()
+        self.answer, self.status = (
+            ui.HTML(layout={"flex": "1 1 380px"}),
+            ui.HTML(layout={"min_height": "28px"}),
+        )
         self.error: Exception | None = None
         self._busy = False
         body = [self.answer] if canvas is None else [canvas, self.answer]
         wrap = {"flex_flow": "row wrap", "grid_gap": "4px 12px"}
-        super().__init__([ui.Box(controls, layout=wrap), ui.Box(body, layout=wrap), self.status])
+        self.answer.add_class("seetell-answer")
+        shown = ui.Box(body, layout=wrap).add_class("seetell-body")
+        super().__init__([ui.Box(controls, layout=wrap), self.status, shown])
         with torch.no_grad():
             self.answer.value = self.draw()  # not guarded: a lesson's test must see this fail
         for control in controls:
