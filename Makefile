@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NEW_ENOUGH := import sys; sys.version_info >= (3, 11, 4) or sys.exit("Python 3.11.4 or newer is needed. Name one: make PYTHON=python3.12")
 
 .PHONY: lab test setup lint lessons gpu
 
@@ -13,7 +14,7 @@ test: setup  ## the package's tests, then every lesson from top to bottom
 setup: .venv/installed  ## make .venv, with every extra
 
 .venv/installed: pyproject.toml requirements.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	test -x $(BIN)/python || { $(PYTHON) -c '$(NEW_ENOUGH)' && $(PYTHON) -m venv .venv; }
 	$(BIN)/python -m pip install --editable ".[dev]"
 	touch $@
 

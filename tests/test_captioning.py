@@ -50,12 +50,14 @@ def test_your_own_boxes(fcln):
         fcln.caption(photo, proposals=10**9)
 
 
-@pytest.mark.parametrize("size", [(6000, 4000), (225, 227), (20, 20), (3000, 300), (1, 900)])
+@pytest.mark.parametrize(
+    "size", [(6000, 4000), (225, 227), (500, 423), (20, 20), (3000, 300), (1, 900)]
+)
 def test_any_shape_of_photo(fcln, size):
     photo = bundled("black-dog-in-woods").resize(size, Image.Resampling.NEAREST)
     found = fcln.caption(photo)
     assert len(found) and (found.boxes >= 0).all()
-    assert (found.boxes[:, 2:] <= torch.tensor(size) + 0.01).all()
+    assert (found.boxes[:, 2:] <= torch.tensor(size)).all()
     assert max(draw_regions(photo, found.worth_showing()).size) <= 480
 
 

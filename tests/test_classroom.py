@@ -50,7 +50,8 @@ def test_the_site_the_slides_and_the_figures():
         and deck.select("aside.notes")
         and "Solution" not in deck.text
     )
-    with open("kit/figures/00_start_here/captions.csv") as file:
+    assert "Reveal.initialize" in str(deck)
+    with open("kit/figures/00_start_here/captions.csv", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == len(deck.select("img")) > 5
     assert all(Path("kit/figures/00_start_here", row["file"]).stat().st_size > 2000 for row in rows)
@@ -92,7 +93,7 @@ def test_marking(monkeypatch, capsys):
         "c.ipynb": ["failed", "not checked", "not checked"],
         "e.ipynb": ["unreadable"],
     }
-    assert re.search("over 20 s.*SyntaxError", " ".join(row["message"] for row in rows))
+    assert re.search("within 20 s.*SyntaxError", " ".join(row["message"] for row in rows))
     assert main(["check", "in", "--out", "marks.csv"]) == 1
 
 

@@ -159,3 +159,9 @@ def test_torchvision_nets_work_and_are_left_as_they_were():
 def test_bad_arguments_are_explained(zfnet, church, arguments, message):
     with pytest.raises(ValueError, match=message):
         project(zfnet, church, *arguments)
+
+
+@pytest.mark.parametrize("value", [0.0, 1.0])
+def test_a_constant_image_gives_no_nan(zfnet, value):
+    x = torch.full((1, 3, 224, 224), value)
+    assert all(project(zfnet, x, layer, 3).isfinite().all() for layer in zfnet.stages.values())

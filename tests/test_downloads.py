@@ -12,7 +12,7 @@ import pytest
 
 from helpers.convnet.pretrained import hub_weights
 from helpers.core.paths import data_root
-from helpers.datasets.sources import Source, fetch
+from helpers.datasets.sources import Source, fetch, locate
 
 
 def tar_of(name):
@@ -36,7 +36,7 @@ def serve(monkeypatch):
         def do_GET(self):
             status, body = queue.pop(0)
             self.send_response(status)
-            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Content-Length", str(len(body) + (status == 203)))  # 203: dropped
             self.end_headers()
             self.wfile.write(body)
 
@@ -58,8 +58,10 @@ def serve(monkeypatch):
         ((503, b""), "503"),
         ((200, b"<html>"), "MD5"),
         ((200, ARCHIVE[:600]), "MD5"),
+        ((200, b""), "MD5"),
+        ((203, ARCHIVE), "Connection broken"),
     ],
-    ids=["missing", "busy", "page", "cut"],
+    ids=["missing", "busy", "page", "cut", "empty", "dropped"],
 )
 def test_a_failed_download_leaves_nothing_and_a_retry_recovers(serve, reply, cause):
     source = serve(ARCHIVE, reply, (200, ARCHIVE))
@@ -140,3 +142,15 @@ def test_a_zip_cannot_write_outside_its_folder_and_an_empty_folder_is_no_set(ser
     source = serve(buffer.getvalue(), (200, buffer.getvalue()), name="a.zip")
     assert (fetch(source) / "cat/1.jpg").exists() and not list(tmp_path.rglob("outside.jpg"))
     assert not list(data_root().glob(".unpacking-*"))
+
+
+def test_a_half_extracted_folder_never_counts_as_the_set(serve):
+    (folder := data_root() / "imagenette2/train/n01440764").mkdir(parents=True)
+    (folder / "1.JPEG").touch()
+    for way_in in (
+        lambda: locate("imagenette"),
+        lambda: fetch(Source("imagenette2", photos=13_394)),
+    ):
+        with pytest.raises(ValueError, match="1 of the set's 13,394 photos"):
+            way_in()
+    assert locate(data_root() / "imagenette2")[1] == "imagenette2"

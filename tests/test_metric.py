@@ -145,6 +145,8 @@ def test_evaluate_reads_our_results_and_the_releases(capsys):
     output = capsys.readouterr()
     rows = json.loads(output.out)["rows"]
     assert [row["map"] for row in rows[:2]] == [100, 100] and 0 < rows[2]["map"] < 6
+    assert main(["evaluate", "bundled", "--results", "ours.json", "--out", "ours.json"]) == 1
+    assert len(load_results("ours.json").regions) == len(photos)
     assert rows[2]["difference"][1] < 0 and f"lacks {len(photos) - 1} photo" in output.err
 
 

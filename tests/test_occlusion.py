@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from helpers import occlusion
+from helpers.probes import windows
 from helpers.probes.dependence import dependence
 from helpers.probes.winograd import FullConvolution
 
@@ -150,8 +151,21 @@ def test_a_square_so_large_that_each_is_done_alone():
 @pytest.mark.parametrize("shape", [(20, 4, 4), (12, 5, 6), (6, 7, 9), (2, 13, 18)])
 @torch.no_grad()
 def test_winograds_convolution_equals_the_plain_one(shape):
-    conv, windows = nn.Conv2d(256, 24, 3), torch.randn(*shape, 256)
+    conv, cells = nn.Conv2d(256, 24, 3), torch.randn(*shape, 256)
     full = FullConvolution(conv)
-    expected = torch.conv2d(windows.permute(0, 3, 1, 2), conv.weight, padding=2)
-    torch.testing.assert_close(full(windows), expected.permute(0, 2, 3, 1), atol=3e-5, rtol=0)
+    expected = torch.conv2d(cells.permute(0, 3, 1, 2), conv.weight, padding=2)
+    torch.testing.assert_close(full(cells), expected.permute(0, 2, 3, 1), atol=3e-5, rtol=0)
     assert full.filters
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_the_gpus_way_of_pasting_equals_the_cpus(add):
+    ours, values, corners = (
+        torch.randn(30, 6, 7, 2),
+        torch.randn(30, 4, 3, 2),
+        torch.randint(-5, 8, (30, 2)),
+    )
+    theirs = ours.clone()
+    windows._paste(ours, values, corners, add)
+    windows._paste_at_once(theirs, values, corners, add)
+    assert torch.equal(ours, theirs)

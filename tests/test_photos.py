@@ -167,3 +167,21 @@ def test_a_link_to_nowhere_is_named_and_skipped(classes):
     (classes / "fish" / "gone.jpg").symlink_to("nowhere.jpg")
     with pytest.warns(UserWarning, match="gone.jpg"):
         assert len(decode(class_folder(classes), Preprocessing(32, 36)).squares) == 18
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+@pytest.mark.parametrize("suffix", ["png", "webp", "jpg"])
+@pytest.mark.parametrize("block", [b"\0" * 20, b"II*\0\x08"])
+def test_a_ruined_exif_block_does_not_spoil_the_photo(photo, suffix, block):
+    photo.save(f"a.{suffix}", exif=b"Exif\0\0" + block, dpi=(72, 72))
+    assert load_image(f"a.{suffix}").size == photo.size
+
+
+@pytest.mark.parametrize("part", ["*.bytes", "*.safetensors"])
+def test_a_damaged_decoding_is_made_again_and_a_killed_one_cleared_away(classes, tmp_path, part):
+    photos, steps = class_folder(classes), Preprocessing(32, 32)
+    expected = decode(photos, steps).squares.clone()
+    (damaged,) = (tmp_path / "cache/decoded").glob(part)
+    damaged.write_bytes(b"cut")
+    (leftover := damaged.with_name(f".{damaged.name[:40]}.0.partial")).touch()
+    assert decode(photos, steps).squares.equal(expected) and not leftover.exists()

@@ -50,7 +50,9 @@ def test_a_file_as_people_save_it(encoding):
 def test_faulty_regions_are_clipped_or_dropped_and_counted():
     boxes = [[5, -904, 9, 25], [5, -2, 9, 25], [5, 5, 0, 9], [90, 70, 50, 50], [9, 9, -5, 5]]
     regions = [{"box": box, "phrases": "a thing"} for box in boxes] + [DOG | {"phrases": [" . "]}]
-    folder = write([{"file": "a.jpg", "regions": regions}, {"file": "gone.jpg", "regions": [DOG]}])
+    broken = [{"file": name, "regions": [DOG]} for name in ("gone.jpg", "cut.jpg")]
+    folder = write([{"file": "a.jpg", "regions": regions}, *broken])
+    Path("mine/cut.jpg").write_bytes(Path("mine/a.jpg").read_bytes()[:-200])
     with pytest.warns(UserWarning, match="gone.jpg"):
         found = load_regions(folder)
     assert found[0].boxes.tolist() == [[5, 0, 14, 23], [90, 70, 100, 80]]
@@ -58,7 +60,7 @@ def test_faulty_regions_are_clipped_or_dropped_and_counted():
         "regions with no words": 1,
         "boxes empty or outside the photo": 3,
         "boxes clipped": 2,
-        "photos missing or unreadable": 1,
+        "photos missing or unreadable": 2,
     }
 
 

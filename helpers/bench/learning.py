@@ -1,12 +1,13 @@
 """Training the full ZFNet, beside plain and compiled PyTorch."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from helpers.bench.timing import Side, Timing, ours, some_photos, stock, timed, unit
+from helpers.bench.timing import Side, Timing, ours, some_photos, stock, timed, unit, worker_counts
 from helpers.convnet.recipe import PAPER_RECIPE
 from helpers.convnet.training import Trainer, renormalise
 from helpers.convnet.zfnet import PAPER, ZFNet
@@ -27,18 +28,19 @@ def train_epoch(side: Side) -> Timing:
 
     steps = [transforms.Resize(256), transforms.RandomCrop(224), transforms.RandomHorizontalFlip()]
     folder = datasets.ImageFolder(photos.root, transforms.Compose([*steps, transforms.ToTensor()]))
-    loader = torch.utils.data.DataLoader(folder, 128, shuffle=True)
     net = stock(ZFNet(PAPER, photos.class_names)).to(device)
     optimiser = torch.optim.SGD(net.parameters(), 0.01, 0.9)
 
-    def epoch() -> None:
-        for x, labels in loader:
+    def epoch(workers: int) -> None:
+        for x, labels in torch.utils.data.DataLoader(folder, 128, True, num_workers=workers):
             optimiser.zero_grad()
             F.cross_entropy(net(x.to(device)), labels.to(device)).backward()
             optimiser.step()
             renormalise(net)
 
-    return Timing(timed(epoch, 2)[0] / len(photos))
+    epoch(0)
+    seconds, workers = min((timed(partial(epoch, n), 1)[0], n) for n in worker_counts())
+    return Timing(seconds / len(photos), setting=f"{workers} workers")
 
 
 def train_step(side: Side) -> Timing:

@@ -3,7 +3,10 @@
 import os
 import statistics
 import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +24,7 @@ from helpers.bench.timing import (
     subject,
     timed,
     unit,
+    worker_counts,
 )
 from helpers.convnet.features import extract
 from helpers.core.device import device_of
@@ -58,15 +62,16 @@ def occlude(name: str, size: int, stride: int, side: Side) -> Timing:
         return Occlusion(net).attribute(x, **window, target=0, perturbations_per_eval=batch)
 
     # Its best settings are found on a coarse grid, and then used for the whole one.
-    batches = (1, 4, 16) if name == "vgg16" and x.is_cpu else (1, 4, 16, 49)
+    batches = (1, 4, 16) if name == "vgg16" else (1, 4, 16, 49)
+    batches, coarse = (batches, size) if x.is_cpu else ((16, 64, count**2), stride)
     trials = {
-        (layout, batch): timed(partial(attribute, size, batch), 1)[0]
+        (layout, batch): timed(partial(attribute, coarse, batch), 1)[0]
         for layout in layouts(net)
         for batch in batches
     }
     layout, batch = min(trials, key=trials.__getitem__)
     net.to(memory_format=getattr(torch, layout))  # type: ignore[call-overload]
-    seconds, averaged = timed(partial(attribute, stride, batch), 1)
+    seconds, averaged = timed(partial(attribute, stride, batch), 2)
     return Timing(seconds / count**2, unit(averaged[0, 0]), f"batch {batch}, {layout}")
 
 
@@ -113,7 +118,7 @@ def _captum_projections(net: nn.Sequential, xs: Tensor, layer: str, positions: T
         pairs = zip(torch.cat(wholes), positions.tolist(), strict=True)
         return torch.stack([crop(whole, field.box(at)) for whole, at in pairs]).cpu()
 
-    trials = (timed(partial(run, batch), 1) for _ in layouts(net) for batch in (1, 9))
+    trials = (timed(partial(run, batch), 2) for _ in layouts(net) for batch in {1, 9, len(xs)})
     return min(trials, key=lambda trial: trial[0])
 
 
@@ -147,22 +152,35 @@ def scan(name: str, what: str, side: Side) -> Timing:
     steps = square if what == "top" else [transforms.Resize((224, 224))]
     prepare = transforms.Compose([*steps, transforms.ToTensor(), standard])
 
-    def hooked(batch: int) -> Tensor:
+    def hooked(batch: int, workers: int) -> Tensor:
         for outputs in kept.values():
             outputs.clear()
-        for start in range(0, len(photos), batch):
-            xs = [
-                prepare(Image.open(p).convert("RGB")) for p in photos.paths[start : start + batch]
-            ]
-            net(torch.stack(xs).to(device_of(net)))
+        for xs in torch.utils.data.DataLoader(files, batch, num_workers=workers):
+            net(xs.to(device_of(net)))
         if what == "features":
             return F.normalize(torch.cat(kept[layers[0]]))
         return [torch.cat(outputs).topk(9, dim=0).values.T for outputs in kept.values()][-1]
 
-    trials = {
-        f"batch {batch}, {layout}": timed(partial(hooked, batch), 1)
-        for layout in layouts(net)
-        for batch in (4, 32)
-    }
-    best = min(trials, key=lambda setting: trials[setting][0])
-    return Timing(trials[best][0] / len(photos), unit(trials[best][1]), best)
+    files: Any = _Files(photos.paths, prepare)
+    batches = (4, 32) if device_of(net).type == "cpu" else (32, 192)
+    trials = {(way, n): timed(partial(hooked, n, 0), 1)[0] for way in layouts(net) for n in batches}
+    layout, batch = min(trials, key=trials.__getitem__)
+    net.to(memory_format=getattr(torch, layout))  # type: ignore[call-overload]
+    finals = {workers: timed(partial(hooked, batch, workers)) for workers in worker_counts()}
+    workers = min(finals, key=lambda count: finals[count][0])
+    seconds, answer = finals[workers]
+    return Timing(
+        seconds / len(photos), unit(answer), f"batch {batch}, {layout}, {workers} workers"
+    )
+
+
+@dataclass
+class _Files:
+    paths: Sequence[Path]
+    prepare: Any
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.prepare(Image.open(self.paths[index]).convert("RGB"))

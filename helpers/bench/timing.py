@@ -1,5 +1,6 @@
 """How a job is timed, and what all the jobs share."""
 
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -131,6 +132,14 @@ def layouts(net: nn.Module) -> Iterator[str]:
     for name in ("contiguous_format", "channels_last"):
         net.to(memory_format=getattr(torch, name))  # type: ignore[call-overload]
         yield name
+
+
+def worker_counts() -> list[int]:
+    """The peer's loader is tried without workers, and with as many as we have threads."""
+    if sys.platform != "linux":  # elsewhere each would take seconds to start
+        return [0]
+    multiprocessing.set_start_method("fork", force=True)
+    return [0, torch.get_num_threads()]
 
 
 def unit(values: Tensor) -> Tensor:

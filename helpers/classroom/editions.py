@@ -63,7 +63,9 @@ def _finished(html: str, look: str, title: str, scripts: bool) -> str:
     for link in page.select("a[href$='.ipynb']"):
         link["href"] = str(link["href"]).removesuffix("ipynb") + "html"
     for script in page.select("script"):
-        if not scripts or re.search("mathjax|mermaid", str(script), re.IGNORECASE):
+        if "Reveal.initialize" in script.text:  # it redraws formulas only if there is a MathJax
+            script.string = script.text.replace("if(MathJax.Hub", "if(window.MathJax?.Hub")
+        elif not scripts or re.search("mathjax|mermaid", str(script), re.IGNORECASE):
             script.decompose()
     assert page.head and page.title
     page.title.string = title
@@ -88,7 +90,7 @@ def contents(lessons: dict[str, Notebook]) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>See and Tell</title>'
         '<body style="font:18px/1.7 system-ui;max-width:40em;margin:2em auto"><h1>See and Tell</h1>'
-        f'<ul>{"".join(links)}</ul><a href="photo-credits.csv">The photos\' authors and licences</a>'
+        f'<ul>{"".join(links)}</ul><a href="photo-credits.csv">Photo credits</a>'
     )
 
 
@@ -149,7 +151,7 @@ def figures(name: str, notebook: Notebook) -> Files:
         for stored in output.metadata.filenames.values():
             yield (file := f"{name}/{n:02}{Path(stored).suffix}"), found["outputs"][stored]
             writer.writerow([Path(file).name, output.data["text/plain"]])
-    yield f"{name}/captions.csv", captions.getvalue()
+    yield f"{name}/captions.csv", captions.getvalue().encode("utf-8-sig")  # the mark is for Excel
 
 
 EDITIONS = {"student": student, "slides": slides, "site": site, "figures": figures}

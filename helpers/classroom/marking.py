@@ -18,6 +18,7 @@ from helpers.core.paths import lesson_paths
 
 CELL_SECONDS = 60
 CALL = re.compile(r"""check\(\s*["'](.+?)["']""")
+SHELL = re.compile(r"^\s*(!|%pip|%conda).*$", re.MULTILINE)  # must not change the teacher's set-up
 # Verdicts go to a file as they come, so those before a crash still count.
 RECORDER = """
 import json as _json, helpers.exercises as _exercises
@@ -55,6 +56,9 @@ def mark(path: Path) -> list[dict[str, str]]:
     given = lessons[lesson]
     own = [cell for cell in cells if cell not in given or CALL.search(cell) or _defines(cell)]
     verdicts, trouble = _run([given[0], *own])
+    messages = [verdicts[name][1] if name in verdicts else why for name, why in trouble.items()]
+    if any("NameError" in message for message in messages):  # it uses the lesson's data after all
+        verdicts, trouble = _run(cells)
     rows = []
     for name in asked[lesson]:
         passed, message = verdicts.get(name, (None, trouble.get(name, "Its check is gone.")))
@@ -72,12 +76,17 @@ def _run(cells: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
     """Each check's last verdict; and for each that was called for, why it may not have come."""
     with tempfile.TemporaryDirectory() as folder:
         (log := Path(folder, ".verdicts")).touch()
-        sources = [RECORDER.format(path=str(log)), *cells]
+        sources = [
+            RECORDER.format(path=str(log)),
+            *(SHELL.sub("", c) for c in cells if "google.colab" not in c),
+        ]
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
         client = NotebookClient(
             notebook,
             timeout=CELL_SECONDS,
             interrupt_on_timeout=True,
+            error_on_timeout={"ename": "KeyboardInterrupt", "evalue": "", "traceback": []},
+            shutdown_kernel="immediate",  # a cell may ignore the interrupt
             allow_errors=True,
             store_widget_state=False,
         )
@@ -88,8 +97,8 @@ def _run(cells: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
     trouble = {}
     for cell in notebook.cells:
         errors = [f"{o.ename}: {o.evalue}" for o in cell.outputs if o.output_type == "error"]
-        why = errors[0] if errors else "Its check was not reached."
-        why = f"It ran for over {CELL_SECONDS} s." if why.startswith("KeyboardInterrupt") else why
+        why = next((error for error in errors if "KeyboardInterrupt" not in error), None)
+        why = why or f"Its check was not reached within {CELL_SECONDS} s, or Python crashed."
         trouble |= dict.fromkeys(CALL.findall(cell.source), why)
     return verdicts, trouble
 

@@ -45,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"seetell: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("\nseetell: stopped. Run the same command to go on.", file=sys.stderr)
+        resumes = arguments[0] in ("train", "ablate", "transfer", "search")
+        print("\nseetell: stopped." + " The same command goes on." * resumes, file=sys.stderr)
         return 130
 
 

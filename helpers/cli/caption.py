@@ -11,7 +11,7 @@ from helpers.core.files import writing
 from helpers.core.progress import progress
 from helpers.datasets.decoding import warn_of_skipped
 from helpers.datasets.folders import photo_folder
-from helpers.datasets.images import BadPhotoError, load_image
+from helpers.datasets.images import DRAWN, BadPhotoError, load_image
 from helpers.densecap.loading import load_captioner
 from helpers.densecap.results import Regions, load_results, save_results
 
@@ -60,7 +60,7 @@ def run(options: Namespace) -> None:
     if not options.out:
         options.out = (folder := new_run_folder("caption")) / "results.json"
         options.draw = options.draw or (None if options.html else folder)
-    _refuse_to_overwrite(options, photos)
+    _refuse_to_overwrite(options)
     model = load_captioner(options.model, options.device)
     threshold = model.threshold
     if (share := options.threshold) is not None:
@@ -104,10 +104,6 @@ def run(options: Namespace) -> None:
     )
 
 
-def _drawn_path(name: str, folder: str) -> Path:
-    return Path(folder).expanduser() / f"{name}.captions.jpg"
-
-
 def _draw(name: str, photo: Image.Image, shown: Regions, options: Namespace) -> str:
     """Write the drawn photo if that was asked for, and return its part of the page."""
     from helpers.show.boxes import draw_regions
@@ -115,12 +111,12 @@ def _draw(name: str, photo: Image.Image, shown: Regions, options: Namespace) -> 
 
     picture = draw_regions(photo, shown, DRAWN_SIDE)
     if options.draw:
-        with writing(_drawn_path(name, options.draw)) as scratch:
+        with writing(Path(options.draw, name + DRAWN)) as scratch:
             picture.save(scratch, "JPEG", quality=90)
     return figure(name, picture, shown) if options.html else ""
 
 
-def _refuse_to_overwrite(options: Namespace, photos: dict[str, Path]) -> None:
+def _refuse_to_overwrite(options: Namespace) -> None:
     """`--out *.jpg` must not cost a photo, nor `--out regions.json` the annotations."""
     if (out := Path(options.out).expanduser()).exists():
         try:
@@ -129,7 +125,3 @@ def _refuse_to_overwrite(options: Namespace, photos: dict[str, Path]) -> None:
             raise FileExistsError(f"{out} exists and is no results.json. Choose another.") from None
     if options.html and Path(options.html).suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--html takes a name that ends in .html, not {options.html}.")
-    if options.draw:  # drawings from an earlier run, in a folder of photos, are not photos
-        drawn = {_drawn_path(name, options.draw).absolute() for name in photos}
-        for name in [name for name, path in photos.items() if path in drawn]:
-            del photos[name]

@@ -38,7 +38,7 @@ def _model() -> str:
 
 def _captioner() -> str:
     if not local_weights("vgg16"):
-        return "needs VGG-16"
+        return ""
     said = load_captioner().caption(load_image(bundled_photos().find("black-dog-in-woods")))
     if "dog" not in said.captions[0]:
         raise ValueError(f"it calls a dog {said.captions[0]!r}")
@@ -70,7 +70,8 @@ def run(options: Namespace | None = None) -> int:
     failures = 0
     for name, check in CHECKS.items():
         try:
-            print(f"pass  {name:13} {check()}")
+            found = check()
+            print(f"pass  {name:13} {found}" if found else f"skip  {name:13} needs VGG-16")
         except Exception as error:  # whatever it is, the learner should see the other lines too
             print(f"FAIL  {name:13} {error}")
             failures += 1

@@ -15,7 +15,7 @@ from helpers.cli.options import add_run_options, new_run_folder, positive
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import describe_hardware, pick_device, precision_name
 from helpers.core.progress import progress
-from helpers.core.records import Record
+from helpers.core.records import Record, check_place
 from helpers.datasets.annotations import load_regions, splits_of
 from helpers.datasets.images import load_image
 from helpers.datasets.regions import RegionSet
@@ -44,6 +44,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     if options.table and options.results:
         raise ValueError("--table needs models, not --results.")
+    if options.out:
+        check_place(options.out)
     score = word_score if options.table == 2 else scorer(options.score)
     split = options.split or ("val" if "val" in splits_of(options.data) else "train")
     if options.table and split not in ("val", "test"):

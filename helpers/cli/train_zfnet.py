@@ -9,8 +9,7 @@ from helpers.convnet.recipe import COURSE_RECIPE, PAPER_RECIPE
 from helpers.convnet.runs import default_folder, train
 from helpers.convnet.training import Trainer
 from helpers.convnet.zfnet import ALEXNET, COURSE, PAPER
-from helpers.core.together import by_leader, leads, rank_and_count
-from helpers.datasets.decoding import decode
+from helpers.core.together import leads
 from helpers.datasets.folders import train_and_val
 from helpers.datasets.sources import locate
 
@@ -22,8 +21,6 @@ def run(options: Namespace, given: dict[str, Any]) -> None:
     net, recipe = NETS[options.net], RECIPES[options.recipe or "course"]
     net, recipe = overridden(net, given), overridden(recipe, given)
     (photos, val), fit = train_and_val(*locate(options.data)), options.fit or "crop"
-    if rank_and_count()[1] > 1:  # the others then find the photos decoded
-        by_leader(lambda: len(decode(photos, net.preprocessing(fit)).photos))
     trainer = Trainer(photos, net, recipe, fit, options.seed, options.precision, options.device)
     folder = options.out or default_folder(trainer)
     trainer.model.name = options.name or f"ZFNet {Path(folder).resolve().name}"

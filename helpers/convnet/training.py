@@ -94,7 +94,7 @@ class Trainer:
         groups: Any = [{"params": weights, "weight_decay": recipe.weight_decay}, {"params": biases}]
         self.optimiser = torch.optim.SGD(groups, recipe.learning_rate, recipe.momentum, fused=True)
         self.optimisers = [self.optimiser]
-        self.shared = sharing_gradients(self.model)
+        self.shared = sharing_gradients(self.model, recipe.batch_size)
 
     def _split(self) -> tuple[Tensor, Tensor]:
         """Rows to learn from, and rows set aside. Every seed sets the same ones aside."""
@@ -131,7 +131,8 @@ class Trainer:
         loss = F.cross_entropy(logits.float(), labels, label_smoothing=self.recipe.label_smoothing)
         loss = share * loss  # not 1 only when several processes divide a batch unevenly
         self.optimiser.zero_grad()
-        loss.backward()
+        with computing_in("float32", self.device):  # no TF32 on the way back either
+            loss.backward()
         for weight in self.centred:
             assert weight.grad is not None
             centre(weight.grad)

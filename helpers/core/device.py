@@ -68,13 +68,14 @@ def computing_in(precision: Precision, device: torch.device) -> Iterator[torch.d
     dtype = pick_dtype(precision, device)
     keep_freed_memory()
     # cuDNN rounds float32 convolutions to 10 bits (TF32) unless it is told not to.
-    cudnn = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, cudnn.fp32_precision = cudnn.fp32_precision, "ieee"
+    conv, rnn = torch.backends.cudnn.conv, torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    before = conv.fp32_precision, rnn.fp32_precision
+    conv.fp32_precision = rnn.fp32_precision = "ieee"
     try:
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             yield dtype
     finally:
-        cudnn.fp32_precision = before
+        conv.fp32_precision, rnn.fp32_precision = before
 
 
 def working_dtype(device: torch.device) -> torch.dtype:

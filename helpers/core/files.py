@@ -22,7 +22,7 @@ def writing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path. It replaces `path` only once the block has finished."""
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    scratch = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex}.partial")
     try:
         yield scratch
         with scratch.open("rb+") as file:

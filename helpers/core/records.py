@@ -22,6 +22,7 @@ class Record:
 
     def save(self, path: PathLike) -> None:
         text = json.dumps({**stamp("record"), **asdict(self)}, indent=1, allow_nan=False)
+        check_place(path)
         with writing(path) as scratch:
             scratch.write_text(text + "\n", encoding="utf-8")
 
@@ -32,6 +33,15 @@ class Record:
     def provenance(self) -> str:
         """One line for a figure's caption."""
         return f"Recorded: {', '.join(self.weights)} on {self.source()}"
+
+
+def check_place(path: PathLike) -> None:
+    """A record may replace another, but a slip of `--out` must not cost annotations or results."""
+    if (path := Path(path).expanduser()).is_file() and path.stat().st_size:
+        try:
+            check_format(read_json(path), "record", path)
+        except ValueError:
+            raise FileExistsError(f"{path} exists and is no record. Choose another name.") from None
 
 
 def load_record(name: PathLike) -> Record:

@@ -1,6 +1,7 @@
 """What both trainers need of a run's folder: one owner, and a state to resume from."""
 
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -51,7 +52,7 @@ def trained(
     after_epoch: Callable[[Line], object] | None = None,
 ) -> Iterator[None]:
     """Train to the end, going on from what the same run left. The block owns the folder."""
-    state, run = folder / "state.safetensors", identity(trainer)
+    state, run, due = folder / "state.safetensors", identity(trainer), 0.0
 
     def claim() -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -69,8 +70,14 @@ def trained(
             leftover.unlink()
 
     def keep() -> None:
+        nonlocal due
         snapshot(len(trainer.history))
-        _save_state(trainer, run, state)  # last, so that it vouches for the snapshot too
+        if trainer.finished or time.monotonic() >= due:
+            started = time.monotonic()
+            _save_state(trainer, run, state)  # last, so that it vouches for the snapshot too
+            # A large model on a few photos would otherwise spend most of its time saving.
+            took = time.monotonic() - started
+            due = time.monotonic() + 20 * took * (took > 1)
 
     with ExitStack() as held:
         by_leader(claim)

@@ -61,10 +61,14 @@ def by_leader(work: Callable[[], T]) -> T:
     return outcome[0]  # type: ignore[no-any-return]
 
 
-def sharing_gradients(model: nn.Module) -> nn.Module:
+def sharing_gradients(model: nn.Module, batch_size: int) -> nn.Module:
     """The model, wrapped so that `backward` averages the gradients of all processes."""
-    if rank_and_count()[1] == 1:
+    if (count := rank_and_count()[1]) == 1:
         return model
+    if batch_size < count:
+        raise ValueError(
+            f"{count} processes share each batch, so --batch-size must be {count} or more."
+        )
     device = device_of(model)
     return nn.parallel.DistributedDataParallel(
         model, [device] if device.type == "cuda" else None, gradient_as_bucket_view=True

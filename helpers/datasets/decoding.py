@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from helpers.core.checkpoints import load_tensors, save_tensors
@@ -79,24 +81,34 @@ def decode(photos: PhotoSet, preprocessing: Preprocessing) -> Decoded:
     )
     pixels = cache_root() / "decoded" / f"{slot}-{photos.version()}.bytes"
     index = pixels.with_suffix(".safetensors")
-    if not (cached := pixels.exists() and index.exists()):
-        for outdated in pixels.parent.glob(f"{slot}-*"):  # gigabytes, after one photo was added
-            if outdated.stem != pixels.stem:
+    pixels.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(pixels.with_name(f".{slot}.lock")):  # a second process waits, then reuses it
+        kept = []
+        with suppress(FileNotFoundError, ValueError):  # a damaged entry is made again
+            listed = load_tensors(index, "index")[0]["kept"].tolist()
+            kept = listed if pixels.stat().st_size == len(listed) * side * side * 3 else []
+        if not (cached := bool(kept)):
+            for outdated in pixels.parent.glob(f"*{slot}-*"):  # gigabytes, if a photo was added
                 with suppress(OSError):  # Windows refuses while another process has it open
                     outdated.unlink()
-        kept, needed = [], len(photos) * side * side * 3
-        with writing(pixels) as scratch, scratch.open("wb") as file:
-            if needed > shutil.disk_usage(scratch).free:
-                advice = "Free some space, or set SEETELL_CACHE to a larger disk"
-                message = f"Decoding {photos.name} needs {needed / 1e9:.1f} GB. {advice}"
-                raise OSError(errno.ENOSPC, message, str(pixels.parent))
-            for indices, batch in stream_squares(photos, preprocessing, 128, "decoding"):
-                file.write(batch.numpy().data)
-                kept += indices
-        save_tensors(index, "index", {"kept": torch.tensor(kept)}, {"kind": "decoded"})
-    kept = load_tensors(index, "index")[0]["kept"].tolist()
+            kept = _write_squares(photos, preprocessing, pixels)
+            save_tensors(index, "index", {"kept": torch.tensor(kept)}, {"kind": "decoded"})
     # Read-only, because the system refuses a writable mapping that is larger than memory.
     mapped = np.memmap(pixels, np.uint8, "r", shape=(len(kept), side, side, 3))
     with warnings.catch_warnings(action="ignore"):  # torch warns that it is read-only
         squares = torch.from_numpy(mapped)
     return Decoded(readable(photos, kept, warn=cached), squares)
+
+
+def _write_squares(photos: PhotoSet, preprocessing: Preprocessing, path: Path) -> list[int]:
+    """Returns the indices of the photos that could be read."""
+    kept, needed = [], len(photos) * preprocessing.resize**2 * 3
+    with writing(path) as scratch, scratch.open("wb") as file:
+        if needed > shutil.disk_usage(scratch).free:
+            advice = "Free some space, or set SEETELL_CACHE to a larger disk"
+            message = f"Decoding {photos.name} needs {needed / 1e9:.1f} GB. {advice}"
+            raise OSError(errno.ENOSPC, message, str(path.parent))
+        for indices, batch in stream_squares(photos, preprocessing, 128, "decoding"):
+            file.write(batch.numpy().data)
+            kept += indices
+    return kept

@@ -64,7 +64,10 @@ def _entries(path: Path) -> Iterator[tuple[int, list[Region]]]:
     except KeyError as error:
         raise ValueError(f"Entry {place} of {path} lacks the key {error}.") from None
     except (TypeError, ValueError) as error:
-        raise ValueError(f"Entry {place} of {path} has a faulty value: {error}") from None
+        raise ValueError(
+            f"Entry {place} of {path} has a box that is not numbers, or a phrase that is not "
+            f"a text ({error})."
+        ) from None
 
 
 def _region(region: dict[str, Any]) -> Region:

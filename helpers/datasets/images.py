@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".heic", ".heif", ".hif", ".avif"),
     *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"),
 )
+DRAWN = ".captions.jpg"  # how `seetell caption` names its drawings, which are not photos
 UPRIGHT: dict[object, Image.Transpose] = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -48,9 +50,15 @@ def load_image(source: PathLike | BinaryIO) -> Image.Image:
 
 
 def photo_size(path: PathLike) -> tuple[int, int]:
-    """The width and height that `load_image` would give, without decoding where that can be."""
+    """The width and height that `load_image` would give, with its errors.
+
+    A JPEG that ends as a whole one does is not decoded, which saves minutes on a large set.
+    """
     with _opened(path) as image:
-        if image.format == "TIFF":  # Pillow turns these itself
+        with open(path, "rb") as file:
+            file.seek(-2, os.SEEK_END)
+            whole_jpeg = image.format == "JPEG" and file.read() == b"\xff\xd9"
+        if not whole_jpeg:
             image.load()
         on_its_side = _turn(image) in [UPRIGHT[orientation] for orientation in (5, 6, 7, 8)]
         return (image.height, image.width) if on_its_side else image.size
@@ -58,7 +66,10 @@ def photo_size(path: PathLike) -> tuple[int, int]:
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
     # Not `exif_transpose`, which rewrites the tags and fails on a single faulty one.
-    return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
+    try:
+        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation))
+    except (SyntaxError, ValueError, struct.error):  # a viewer shows the photo all the same
+        return None
 
 
 @contextmanager
@@ -123,7 +134,7 @@ def find_photos(folder: PathLike) -> list[Path]:
         if path.is_dir():
             if not folder.resolve().is_relative_to(path.resolve()):  # a link back up the tree
                 found += find_photos(path)
-        elif path.suffix.lower() in SUFFIXES:
+        elif path.suffix.lower() in SUFFIXES and not path.name.endswith(DRAWN):
             found.append(path)
     return found
 

@@ -45,9 +45,7 @@ def lesson_regions(scale: str, folder: PathLike | None = None, split: str = "val
         if has_regions(folder):
             data = str(Path(folder).absolute())
         else:
-            print(
-                f"{Path(folder).name} has no regions.json, so the true regions are the {scale} scale's."
-            )
+            print(f"{Path(folder).name} has no regions.json, so this uses the {scale} scale's.")
     return load_regions(data, split if split in splits_of(data) else "train")
 
 

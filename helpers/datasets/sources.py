@@ -1,6 +1,7 @@
 """Where the published data sets live, and how they arrive."""
 
 import hashlib
+import os
 import shutil
 import sys
 import tarfile
@@ -14,6 +15,7 @@ from filelock import FileLock
 
 from helpers.core.files import writing
 from helpers.core.paths import PathLike, data_root
+from helpers.datasets.images import SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Source:
     inner: str = ""  # an archive within the archive
     size: int = 0  # in bytes, where no checksum is published. A zip's own CRCs check the rest
     more: tuple["Source", ...] = ()  # further archives for the same folder
+    photos: int = 0  # how many the whole set has
     by_hand: str = ""  # what to do if there is no address
 
 
@@ -35,22 +38,26 @@ SOURCES = {
         "imagenette2",
         "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2.tgz",
         "fe2fc210e6bb7c5664d602c3cd71e612",
+        photos=13_394,
     ),
     "caltech101": Source(
         "caltech101/101_ObjectCategories",
         "https://data.caltech.edu/records/mzrjq-6wc02/files/caltech-101.zip",
         "3138e1922a9193bfa496528edbbc45d0",
+        photos=9_144,
         inner="caltech-101/101_ObjectCategories.tar.gz",
     ),
     "caltech256": Source(
         "caltech256/256_ObjectCategories",
         "https://data.caltech.edu/records/nyy15-4j048/files/256_ObjectCategories.tar",
         "67b4f42ca05d46448c6bb8ecd2220f6d",
+        photos=30_607,
     ),
     "voc2012": Source(
         "VOCdevkit/VOC2012",
         "https://thor.robots.ox.ac.uk/pascal/VOC/voc2012/VOCtrainval_11-May-2012.tar",
         "6cd6e144f989b92b3379bac3b3de84fd",
+        photos=17_125,
     ),
     "imagenet": Source("imagenet", by_hand="Put its train/ and val/ in $SEETELL_DATA/imagenet"),
     "flickr-entities": Source(
@@ -62,6 +69,7 @@ SOURCES = {
         "visual-genome",
         f"{GENOME_TEXTS}/region_descriptions.json.zip",
         size=127_377_968,
+        photos=108_077,
         more=(
             Source("", f"{GENOME_PHOTOS}/images.zip", size=9_731_705_982),
             Source("", f"{GENOME_PHOTOS}/images2.zip", size=5_471_658_058),
@@ -80,7 +88,7 @@ def locate(data: PathLike) -> tuple[Path, str]:
     if name not in SOURCES or folder.is_dir():
         return folder, folder.resolve().name
     folder = data_root() / SOURCES[name].folder
-    if not folder.is_dir():
+    if not _is_there(folder, SOURCES[name]):
         how = f"Run `seetell fetch {name}`" if SOURCES[name].url else SOURCES[name].by_hand
         raise FileNotFoundError(f"{name} is not in {folder}. {how}, or set SEETELL_DATA.")
     return folder, name
@@ -90,14 +98,16 @@ def fetch(source: Source, root: Path | None = None) -> Path:
     """Download, verify and unpack a set. Its folder appears only once it is complete."""
     root = root or data_root()
     target = root / source.folder
-    if _holds_files(target):
+    if _is_there(target, source):
         return target
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / ".lock"):
-        if _holds_files(target):  # another process fetched it while we waited
+        if _is_there(target, source):  # another process fetched it while we waited
             return target
         for leftover in root.glob(".unpacking-*"):  # of a process that was killed
             shutil.rmtree(leftover)
+        for leftover in root.glob(".*.partial"):
+            leftover.unlink()
         parts = {root / part.url.rpartition("/")[2]: part for part in (source, *source.more)}
         by_hand = [archive for archive in parts if archive.exists()]
         for archive, part in parts.items():
@@ -125,8 +135,18 @@ def fetch(source: Source, root: Path | None = None) -> Path:
     return target
 
 
-def _holds_files(folder: Path) -> bool:
-    return folder.is_dir() and any(folder.iterdir())
+def _is_there(folder: Path, source: Source) -> bool:
+    """Raises if only a part is, as after an unpacking by hand that was cut short."""
+    if not (folder.is_dir() and any(folder.iterdir())):
+        return False
+    if source.photos:
+        names = (name for *_, files in os.walk(folder, followlinks=True) for name in files)
+        if (count := sum(name.lower().endswith(SUFFIXES) for name in names)) < source.photos:
+            raise ValueError(
+                f"{folder} holds {count:,} of the set's {source.photos:,} photos. Delete it and "
+                "fetch the set again; or, to use it as it is, give its path in place of the name."
+            )
+    return True
 
 
 def _is_whole(archive: Path, source: Source) -> bool:

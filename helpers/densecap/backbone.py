@@ -1,5 +1,6 @@
 """From a photo to the grid of features that the rest of the FCLN reads."""
 
+import shutil
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,13 +11,15 @@ from PIL import Image
 from torch import Tensor, nn
 
 from helpers.convnet.pretrained import pretrained_vgg16, vgg16
-from helpers.core.caches import Stored, cached
+from helpers.core.caches import Stored, recall, remember
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import Precision, computing_in, device_of, precision_name
+from helpers.core.paths import cache_root
 from helpers.datasets.images import load_image
 from helpers.datasets.preprocessing import Preprocessing
 
 STRIDE = 16  # pixels for each cell of the grid: VGG-16 pools four times before conv5_3
+KEEP_FREE = 2 * 10**9  # bytes of disk that cached features leave alone
 
 
 def frame_size(photo_size: tuple[int, int], size: int) -> tuple[int, int]:
@@ -99,4 +102,9 @@ class FrozenFeatures:
             return {"features": features[0].permute(1, 2, 0).half().cpu()}, {}
 
         key = [self.identity, file_version(path), size, flip]
-        return cached("region-features", key, compute)[0]["features"]
+        if (stored := recall("region-features", key)) is None:
+            stored = compute()
+            cache_root().mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(cache_root()).free > KEEP_FREE:  # Visual Genome's take 160 GB
+                remember("region-features", key, stored)
+        return stored[0]["features"]

@@ -15,6 +15,7 @@ from helpers.densecap.boxes import mirror, rescale
 from helpers.densecap.configuration import Configuration
 from helpers.densecap.edgeboxes import stored_edge_boxes
 
+MIRRORED = {"left": "right", "right": "left"}
 MOST_PHRASES = 4  # drawn for each true box; its positives share them out
 
 
@@ -83,6 +84,8 @@ def make_batch(
         boxes.append(view.place(torch.from_numpy(view.photo.boxes)))
         draw = random.Random(view.seed)
         said = [p for given in view.photo.phrases for p in draw.choices(given, k=MOST_PHRASES)]
+        if view.flip:
+            said = [" ".join(MIRRORED.get(word, word) for word in p.split()) for p in said]
         numbers = encoded(said, vocabulary, configuration.max_words)
         words.append(numbers.unflatten(0, (len(boxes[-1]), MOST_PHRASES)))
         width, height = view.frame

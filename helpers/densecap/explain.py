@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from helpers.convnet.training import seeded
 from helpers.core.device import Precision
@@ -102,7 +102,10 @@ class Word:
             square = slice(i * stride, i * stride + size), slice(j * stride, j * stride + size)
             total[square] += drop
             count[square] += 1
-        return total / count.clamp(min=1)
+        # A strip at the far edges may lie under no square. It takes its neighbours' values.
+        height, width = ((n - 1) * stride + size for n in drops.shape)
+        missing = (0, self.frame[0] - width, 0, self.frame[1] - height)
+        return F.pad((total / count)[None, :height, :width], missing, "replicate")[0]
 
     def picture(self, probe: str) -> Tensor:
         """Occlusion's H×W, or a backward probe's 3×H×W."""
@@ -147,17 +150,19 @@ def scrambled(word: Word, seed: int = 0) -> Iterator[tuple[str, Word]]:
 
     Each stage's weights are shuffled, which keeps their sizes and loses all that they learnt.
     """
-    word = copy.copy(word)
-    word.model = model = copy.deepcopy(word.model)
-    convolutions = dict(model.backbone.layers.named_children())
-    stages: dict[str, list[nn.Module | None]] = {
-        "LSTM": [model.language],
-        "recognition": [model.recognition, model.neck],
+    stages = {
+        "LSTM": ("language",),
+        "recognition": ("recognition", "neck"),
+        "block 5": ("backbone.layers.conv5",),
+        "block 4": ("backbone.layers.conv4",),
+        "blocks 1-3": tuple(f"backbone.layers.conv{block}" for block in (1, 2, 3)),
     }
-    for label, blocks in (("block 5", "5"), ("block 4", "4"), ("blocks 1-3", "123")):
-        stages[label] = [layer for name, layer in convolutions.items() if name[4] in blocks]
     for n, (label, parts) in enumerate(stages.items()):
+        word = copy.copy(word)
+        word.model = copy.deepcopy(word.model)
         with seeded(seed + n, word.x.device):
-            for weight in (w.data for part in parts if part for w in part.parameters()):
+            for weight in (
+                w.data for name, w in word.model.named_parameters() if name.startswith(parts)
+            ):
                 weight.copy_(weight.flatten()[torch.randperm(weight.numel())].view(weight.shape))
         yield label, word

@@ -38,6 +38,10 @@ class Seen:
         """The width and height at which the network saw it."""
         return self.features.shape[3] * STRIDE, self.features.shape[2] * STRIDE
 
+    def in_photo(self, boxes: Tensor) -> Tensor:
+        """From the frame's pixels to the photo's. Rounding must not carry a box past the edge."""
+        return clip(rescale(boxes, self.frame, self.photo_size), boxes.new_tensor(self.photo_size))
+
 
 class Found(NamedTuple):
     """Regions before they are put into words."""
@@ -180,7 +184,7 @@ class FCLN(nn.Module):
         kept = suppress(
             boxes, logits, self.configuration.proposal_nms if nms is None else nms, count
         )
-        return rescale(boxes[kept], seen.frame, seen.photo_size), logits[kept]
+        return seen.in_photo(boxes[kept]), logits[kept]
 
     def read(self, seen: Seen, boxes: Tensor, refine: bool = False) -> Found:
         """What the recognition network makes of R×4 boxes."""
@@ -190,7 +194,7 @@ class FCLN(nn.Module):
         (codes,), (logits,), offsets = (torch.cat(part, 1) for part in zip(*parts, strict=True))
         if refine:
             moved = _within(apply_offsets(inner, offsets), frame)[0]
-            boxes = rescale(moved, seen.frame, seen.photo_size)
+            boxes = seen.in_photo(moved)
         return Found(boxes.to(codes.device), logits, codes)
 
     def detect(self, seen: Seen, boxes: Tensor, nms: float | None = None) -> Found:

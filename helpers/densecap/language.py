@@ -1,5 +1,6 @@
 """The language model: an LSTM that reads a region's code and then says one word at a time."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -45,7 +46,10 @@ class LanguageModel(nn.Module):
         """
         said = F.pad(words[:, :-1].clamp(min=0), (1, 0), value=END)  # END doubles as START
         region = self.encode(codes).relu()[:, None]
-        h = self.lstm(torch.cat([region, self.embed(said)], dim=1))[0][:, 1:]
+        inputs = torch.cat([region, self.embed(said)], dim=1)
+        # Under autocast cuDNN's LSTM may take float16, in which small gradients vanish.
+        with torch.autocast("cuda", enabled=False) if inputs.is_cuda else nullcontext():
+            h = self.lstm(inputs)[0][:, 1:]
         return self.output(h + region if self.shortcut else h)
 
     def surprise(self, codes: Tensor, words: Tensor) -> Tensor:

@@ -122,7 +122,10 @@ def load_results(path: PathLike) -> Results:
         except KeyError as error:
             raise ValueError(f"Result {n} of {path} lacks the key {error}.") from None
         except (TypeError, ValueError, RuntimeError, AttributeError) as error:
-            raise ValueError(f"Result {n} of {path} has a faulty value: {error}") from None
+            raise ValueError(
+                f"Result {n} of {path} has a faulty value. It needs a name, boxes of four numbers, "
+                f"and scores that are numbers ({error})."
+            ) from None
         where = f"Result {n} of {path} ({name})"
         if not len(boxes) == len(scores) == len(captions):
             counts = f"{len(boxes)} boxes, {len(scores)} scores and {len(captions)} captions"

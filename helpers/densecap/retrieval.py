@@ -105,10 +105,11 @@ class RegionIndex:
     def ground(self, phrase: str, top: int | None = None) -> tuple[Tensor, Tensor]:
         """For each photo, the phrase's best score (P) and that region's box (P×4)."""
         scores = self.region_scores(phrase, top)
-        best = self._by_photo(scores)
-        rows = torch.arange(len(scores), device=scores.device).where(scores == best[self.owner], 0)
-        winners = torch.zeros_like(best).long().scatter_reduce_(0, self.owner, rows, "amax")
-        return best.cpu(), self.boxes[winners.cpu()]
+        best, owner = self._by_photo(scores).cpu(), self.owner.cpu()
+        rows = torch.arange(len(scores)).where(scores.cpu() == best[owner], 0)
+        return best, self.boxes[
+            torch.zeros_like(best).long().scatter_reduce_(0, owner, rows, "amax")
+        ]
 
     def search(self, phrase: str, top: int = 10) -> list[Hit]:
         """The best photos for a phrase, each with the region that it fits best."""

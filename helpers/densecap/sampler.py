@@ -36,7 +36,9 @@ def sample(features: Tensor, boxes: Tensor, grid: int = 7, stride: float = STRID
     cells = rows[..., :, None, :, None] * width + columns[..., None, :, None, :]
     weights = down[..., :, None, :, None] * across[..., None, :, None, :]
     table = features.permute(0, 2, 3, 1).reshape(-1, channels).to(weights.dtype)
-    points = F.embedding_bag(
-        cells.reshape(-1, 4), table, per_sample_weights=weights.reshape(-1, 4), mode="sum"
-    )
+    cells, weights = cells.reshape(-1, 4), weights.reshape(-1, 4)
+    if table.is_mps:  # older releases of torch lack the faster kernel there
+        points = (table[cells] * weights[..., None]).sum(1)
+    else:
+        points = F.embedding_bag(cells, table, per_sample_weights=weights, mode="sum")
     return points.view(*boxes.shape[:2], grid, grid, channels).movedim(-1, 2)

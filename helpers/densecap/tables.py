@@ -42,6 +42,7 @@ class Contest:
         self.fcln, self.precision = fcln, precision
         self.learn, _ = train.set_aside(int(COURSE_RECIPE.held_out * len(train)))
         self.crops = CropFeatures(FrozenFeatures(fcln.backbone, precision))
+        self.shares_backbone: dict[FCLN, bool] = {}
         least = COURSE_RECIPE.min_count
         self.rnns = {"Region RNN": train_crop_captioner(self.crops, self.learn, True, 3, least)}
         if any(photo.sentences for photo in train):  # Visual Genome has none
@@ -49,7 +50,10 @@ class Contest:
             self.rnns = {"Full image RNN": full} | self.rnns
 
     def look(self, model: FCLN, photo: Annotated) -> Seen:
-        if model.hub_fingerprint and model.hub_fingerprint == self.crops.frozen.identity[0]:
+        if model not in self.shares_backbone:
+            theirs = FrozenFeatures(model.backbone, self.precision).identity
+            self.shares_backbone[model] = theirs == self.crops.frozen.identity
+        if self.shares_backbone[model]:
             stored = self.crops.frozen(photo.path, model.configuration.size).permute(2, 0, 1)
             return Seen(model.features(stored[None].to(self.crops.frozen.device))[0], photo.size)
         return model.look(load_image(photo.path))

@@ -67,7 +67,7 @@ class Trainer:
             self.cache = FrozenFeatures(self.model.backbone, precision)
         if self.model.neck:
             self.model.neck.calibrate(torch.cat([self._cells(p) for p in self.learn.sample(32)]))
-        self.shared = sharing_gradients(self.model)
+        self.shared = sharing_gradients(self.model, self.recipe.batch_size)
 
     def _cells(self, photo: Annotated) -> Tensor:
         """The backbone's features, one row for each cell."""
@@ -125,11 +125,10 @@ class Trainer:
         with computing_in(self.precision, self.device):
             losses = self.shared(batch, self.recipe)
         self.model.zero_grad()
-        (share * total_loss(losses, self.recipe)).backward()
+        with computing_in("float32", self.device):  # no TF32 on the way back either
+            (share * total_loss(losses, self.recipe)).backward()
         if self.recipe.max_gradient:
-            nn.utils.clip_grad_norm_(
-                self.model.parameters(), self.recipe.max_gradient, foreach=True
-            )
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.max_gradient)
         for optimiser in self.optimisers:
             optimiser.step()
         nothing = torch.zeros((), device=self.device)  # a model on EdgeBoxes has only three
@@ -147,7 +146,7 @@ class Trainer:
             for weight in self.tuned:
                 weight.requires_grad_()
             del self.shared  # it knows only the weights that learnt so far
-            self.shared = sharing_gradients(self.model)
+            self.shared = sharing_gradients(self.model, self.recipe.batch_size)
         plan, totals = self.plan(epoch), torch.zeros(len(LOSSES), device=self.device)
         batches = ahead(lambda views: self.batch(my_share(views)[0]), plan, self.device)
         self.model.train()

@@ -104,7 +104,7 @@ CHECKS: dict[str, Function | Prediction] = {
     "overlap": Function(
         _two_boxes,
         lambda a, b: _pixels(a, b)[0],
-        "Boxes that miss each other have a negative shared width or height, which should count as 0.",
+        "Boxes that miss each other have a negative shared width or height, which must be 0.",
     ),
     "between": Prediction(
         lambda: float(np.interp(3.25, [3, 4], [2, 10])),
@@ -134,7 +134,7 @@ CHECKS: dict[str, Function | Prediction] = {
     "nucleus": Function(
         lambda rng: ((2 * torch.randn(rng.randint(5, 9))).softmax(0), rng.choice([0.5, 0.8, 0.9])),
         _nucleus,
-        "Keep words, likeliest first, until their total reaches the share. Then divide by it.",
+        "Keep words, likeliest first, until they reach the share. Divide by their total.",
         {
             "Those are the right words. Now scale them to add up to 1.": lambda p, share: (
                 p * (_nucleus(p, share) > 0)
@@ -144,7 +144,7 @@ CHECKS: dict[str, Function | Prediction] = {
     "teacher-forcing": Function(
         lambda rng: ([*rng.sample(range(2, 50), rng.randint(2, 5)), 0],),
         lambda words: np.roll(words, 1).tolist(),
-        "The step that predicts a word must be given the word before it, and START (0) comes first.",
+        "The step that predicts a word must be given the word before it. START (0) is first.",
     ),
     "first-loss": Prediction(
         lambda: float(F.cross_entropy(torch.zeros(1, 2000), torch.tensor([7]))),
@@ -156,7 +156,7 @@ CHECKS: dict[str, Function | Prediction] = {
         lambda d, knee: F.smooth_l1_loss(d, torch.zeros_like(d), reduction="none", beta=knee),
         "At |d| = knee the parabola and the line must have the same value and the same slope.",
         {
-            "That is the Huber loss, whose line has the slope `knee` and not 1.": lambda d, knee: (
+            "That is the Huber loss, whose line has the slope `knee`.": lambda d, knee: (
                 F.huber_loss(d, torch.zeros_like(d), reduction="none", delta=knee)
             )
         },
@@ -179,7 +179,7 @@ CHECKS: dict[str, Function | Prediction] = {
     "ranked-precision": Function(
         lambda rng: (torch.rand(6), torch.tensor(rng.sample([0.0, 1.0] * 3, 6))),
         _precisions,
-        "The most confident detection comes first, and `argsort` counts upwards unless told not to.",
+        "The most confident detection comes first, and `argsort` sorts upwards by default.",
     ),
     "chance": Prediction(
         lambda: float((torch.randperm(247) < 10).float().mean()),
@@ -205,9 +205,9 @@ CHECKS: dict[str, Function | Prediction] = {
     "focus": Function(
         _map_and_box,
         _focus,
-        "Rows are y and columns are x. Divide the box's share of the total by its share of the area.",
+        "Rows are y and columns x. Divide the share of the total by the share of the area.",
         {
-            "That is the share inside the box, which a large box gets for nothing.": lambda m, b: (
+            "That is the share inside the box, which favours a large box.": lambda m, b: (
                 m[b[1] : b[3], b[0] : b[2]].sum() / m.sum()
             )
         },

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from helpers.core.device import send
 from helpers.probes.chain import Reach
 from helpers.probes.forward import run_layer
 from helpers.probes.winograd import FullConvolution
@@ -44,21 +45,35 @@ def _cells(corners: Tensor, size: Sequence[int], shape: tuple[int, ...]) -> tupl
 def cut(clean: Tensor, corners: Tensor, size: Sequence[int], fill: float = 0) -> Tensor:
     """Windows of one map, with `fill` beyond its edges: H×W×C -> P×h×w×C."""
     cells, inside = _cells(corners, size, clean.shape)
-    windows = clean.flatten(0, 1).index_select(0, (cells * inside).flatten().to(clean.device))
+    windows = clean.flatten(0, 1).index_select(0, send((cells * inside).flatten(), clean.device))
     if not inside.all():
-        windows.index_fill_(0, (~inside).flatten().nonzero()[:, 0].to(clean.device), fill)
+        windows.index_fill_(0, send((~inside).flatten().nonzero()[:, 0], clean.device), fill)
     return windows.view(*cells.shape, -1)
 
 
 def _paste(onto: Tensor, values: Tensor, corners: Tensor, add: bool = False) -> None:
     """Write or add P×h×w×C into P×H×W×C at `corners`. What overhangs is dropped."""
     (height, width), (rows, columns) = onto.shape[1:3], values.shape[1:3]
+    if not onto.is_cpu:
+        return _paste_at_once(onto, values, corners, add)
+    # A CPU copies slices faster than it follows indices.
     for p, (top, left) in enumerate(corners.tolist()):
         target = onto[p, max(top, 0) : max(top + rows, 0), max(left, 0) : max(left + columns, 0)]
         source = values[
             p, max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)
         ]
         target.add_(source) if add else target.copy_(source)
+
+
+def _paste_at_once(onto: Tensor, values: Tensor, corners: Tensor, add: bool) -> None:
+    """`_paste` in two kernels, for GPUs."""
+    cells, inside = _cells(corners, values.shape[1:3], onto.shape[1:])
+    cells = cells + onto.shape[1] * onto.shape[2] * torch.arange(len(cells)).view(-1, 1, 1)
+    targets, sources = send(
+        torch.stack([cells[inside], inside.flatten().nonzero()[:, 0]]), onto.device
+    )
+    rows, flat = values.flatten(0, 2)[sources].to(onto.dtype), onto.view(-1, onto.shape[3])
+    flat.index_add_(0, targets, rows) if add else flat.index_copy_(0, targets, rows)
 
 
 def reached(reach: Reach, first: Tensor, last: Tensor, sides: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,7 +76,8 @@ def draw_boxes(
             pen.rectangle((corners[n] + [-1, -1, 1, 1]).tolist(), outline="black", width=line + 2)
         pen.rectangle(corners[n].tolist(), outline=inks[n % len(inks)], width=line)
     starts = corners[: len(labels), :2].round().clip(0)
-    places = place_labels(starts, sizes, size)
+    above = starts - [0, font.size + 6]  # inside its box, a label would hide a small thing
+    places = place_labels(above, sizes, size)
     for n, (start, place) in enumerate(zip(starts, places, strict=True)):
         pen.line([*start, *start.clip(place[:2], place[2:])], inks[n % len(inks)], 2)
     for n, (text, place) in enumerate(zip(labels, places, strict=True)):

@@ -81,7 +81,7 @@ def _loss_curves(history: Sequence[dict[str, Any]], caption: str) -> Picture:
         series = {name: [line["held_out"][key] for line in history] for name, key in keys.items()}
         draw_lines(plots[3], epochs, series, "epoch", "held-out mAP (word score)")
     for axes in plots:
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.25)  # room for the legend
         axes.locator_params("x", integer=True)
     return figure
 
@@ -128,7 +128,7 @@ def failures(scored: Evaluation, photos: RegionSet, threshold: float, caption: s
                 labels.append(f"true: {matches.references[matches.truth[r]][0]}")
             photo, title = load_image(photos[n].path), f"{kind}, {rank} of {len(cases[kind])}"
             pictures[title] = draw_boxes(photo, torch.stack(boxes), labels, 340)
-    return strip(pictures, caption, 4)
+    return strip(pictures, caption, 4) if pictures else Picture(f"No mistakes. {caption}", 7, 0.3)
 
 
 def draw_hit(hit: Hit, side: int = 300) -> Image.Image:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -121,8 +122,8 @@ class GridDragger(BoxPanel):
     def __init__(self, model: FCLN, photos: PhotoSet, start: Path | None = None) -> None:
         self.model = model
         self.subject(photos, start, mode="drag")
-        self.grid = slider("grid", 7, 2, 16)
-        self.begin([self.grid])
+        self.grid, self.blur = slider("grid", 7, 2, 16), slider("blur", 5, 1, 9, 2)
+        self.begin([self.grid, self.blur])
 
     def draw(self) -> str:
         model, seen, grid = self.model, self.seen(self.model), self.grid.value
@@ -132,9 +133,12 @@ class GridDragger(BoxPanel):
             self.memory["target"] = boxes[0]
             self.canvas.box = [*self.canvas.box[:2], *to_xywh(boxes[0])[2:].ceil().int().tolist()]
         box, target = self.box.requires_grad_(), self.memory["target"]
+        features = F.avg_pool2d(
+            F.pad(seen.features.cpu(), [self.blur.value // 2] * 4), self.blur.value, 1
+        )
         with torch.enable_grad():
             both = rescale(torch.stack([box, target]), seen.photo_size, seen.frame)
-            mine, wanted = sample(seen.features.cpu(), both[None], grid)[0]
+            mine, wanted = sample(features, both[None], grid)[0]
             loss = (mine - wanted).square().mean()
             (gradient,) = torch.autograd.grad(loss, box)
         pixels = to_pixels(self.photo)[None]

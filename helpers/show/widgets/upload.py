@@ -28,7 +28,7 @@ def keep_upload(name: str, content: bytes) -> Path:
     path = next(path for path in paths if not path.exists() or path.read_bytes() == content)
     with writing(path) as scratch:
         scratch.write_bytes(content)
-    return path
+    return next(kept for kept in my_photos().iterdir() if kept.samefile(path))  # as it is spelt
 
 
 class Uploader(anywidget.AnyWidget):
