@@ -82,7 +82,7 @@ def test_the_training_sample(recipe):
     boxes = torch.cat([truth[0, :1] + torch.randn(400, 4), random_boxes(0, 600).float()])[None]
     luck = torch.rand(1, 1000).index_fill(1, torch.arange(50), 0)
     chosen = sample_regions(boxes, torch.zeros(1, 1000), luck, truth, known, recipe)
-    index, positive = chosen.index[0], chosen.positive[0]
+    index, positive = chosen.which[0], chosen.positive[0]
     assert len(index.unique()) == 256 and index.min() >= 50 and chosen.used.all()
     assert positive[:128].all() and not positive[128:].any() and chosen.truth.max() <= 1
     assert (chosen.overlap[0, 128:] < recipe.negative_iou).all()
@@ -93,5 +93,5 @@ def test_a_box_that_nothing_fits_still_gets_a_positive_and_few_candidates_are_no
     boxes = torch.tensor([[[0.0, 0, 50, 50], [0, 0, 55, 55], [200, 200, 220, 220], [0, 0, 60, 60]]])
     truth, known = torch.tensor([[[0.0, 0, 35, 35]]]), torch.tensor([[True]])
     chosen = sample_regions(boxes, torch.zeros(1, 4), torch.rand(1, 4), truth, known, PAPER_RECIPE)
-    assert chosen.index[chosen.positive].tolist() == [0]
-    assert chosen.index[chosen.used].tolist() == [0, 2]
+    assert chosen.which[chosen.positive].tolist() == [0]
+    assert chosen.which[chosen.used].tolist() == [0, 2]

@@ -37,32 +37,31 @@ model, fcln = load_model(), load_captioner()
 regions, photos = load_regions("../described"), class_folder("../described")
 index = top_activations(model, photos)
 """
-# Each widget's arguments, and one of its controls with the key that moves it.
+# Each widget's arguments, and the control to move.
 PANELS = {
-    "Classify": ("model, photos", "photo", "ArrowDown"),
-    "MapViewer": ("model, photos", "channel", "ArrowRight"),
-    "Projector": ("model, photos", "method", "ArrowDown"),
-    "Augmenter": ("model, photos", "draw", "ArrowRight"),
-    "Occluder": ("model, photos", "square", "ArrowRight"),
-    "FeatureExplorer": ("photos, index", "layer", "ArrowUp"),
-    "PhotoFeatures": ("photos, index", "layer", "ArrowUp"),
-    "EvolutionPlayer": ("winners_by_epoch(load_snapshots(), photos)", "epoch", "ArrowRight"),
-    "Mover": ("model, photos", "turn", "ArrowRight"),
-    "Landmarker": ("model, photos, bundled_faces()[:2]", "photo", "ArrowDown"),
-    "VariantBuilder": ("", "maps 1", "ArrowRight"),
-    "OwnClasses": ("model, photos", "photo", "ArrowDown"),
-    "AnchorFinder": ("fcln.configuration, photos", "IoU level", "ArrowLeft"),
-    "Suppressor": ("fcln, photos", "boxes", "ArrowRight"),
-    "GridDragger": ("fcln, photos", "grid", "ArrowRight"),
-    "WordByWord": ("fcln, photos", "words said", "ArrowLeft"),
-    "Captioner": ("fcln, photos", "regions", "Home"),
+    "Classify": ("model, photos", "photo"),
+    "MapViewer": ("model, photos", "channel"),
+    "Projector": ("model, photos", "method"),
+    "Augmenter": ("model, photos", "draw"),
+    "Occluder": ("model, photos", "square"),
+    "FeatureExplorer": ("photos, index", "layer"),
+    "PhotoFeatures": ("photos, index", "layer"),
+    "EvolutionPlayer": ("winners_by_epoch(load_snapshots(), photos)", "epoch"),
+    "Mover": ("model, photos", "turn"),
+    "Landmarker": ("model, photos, bundled_faces()[:2]", "photo"),
+    "VariantBuilder": ("", "maps 1"),
+    "OwnClasses": ("model, photos", "photo"),
+    "AnchorFinder": ("fcln.configuration, photos", "IoU level"),
+    "Suppressor": ("fcln, photos", "boxes"),
+    "GridDragger": ("fcln, photos", "grid"),
+    "WordByWord": ("fcln, photos", "words said"),
+    "Captioner": ("fcln, photos", "photo"),
     "Judge": (
         "evaluate([fcln.caption(load_image(p.path)) for p in regions], regions), regions",
         "IoU ≥",
-        "ArrowRight",
     ),
-    "Searcher": ("index_photos(fcln, photos)", "photos", "ArrowLeft"),
-    "Explainer": ("fcln, photos", "probe", "ArrowDown"),
+    "Searcher": ("index_photos(fcln, photos)", "photos"),
+    "Explainer": ("fcln, photos", "probe"),
 }
 in_a_browser = pytest.mark.skipif(
     not CHROMIUM and not os.environ.get("CI"), reason="no chromium on PATH"
@@ -155,16 +154,22 @@ def changes(panel, action, *arguments):
     def shown():
         return "".join(part.inner_html() for part in panel.locator(".seetell-body").all())
 
-    before, deadline = shown(), time.monotonic() + 120
+    before, deadline = shown(), time.monotonic() + 90
     action(panel, *arguments)
     while shown() == before or "Working…" in panel.inner_text():
-        assert time.monotonic() < deadline, f"{action.__name__}{arguments} changed nothing"
+        assert time.monotonic() < deadline, f"{arguments} changed nothing in {panel}"
         panel.page.wait_for_timeout(50)
 
 
-def press(panel, label, key):
+def move(panel, label, share=0.9):
+    """Choose the option, or click the place on the slider, that is this share of the way along."""
     control = panel.locator(f".widget-inline-hbox:has(> label:text-is('{label}'))")
-    control.locator("select, .noUi-handle").press(key)
+    if count := control.locator("option").count():
+        control.locator("select").select_option(index=int(share * count) - (label == "layer"))
+    else:
+        (track := control.locator(".noUi-base")).scroll_into_view_if_needed()
+        box = track.bounding_box()
+        panel.page.mouse.click(box["x"] + share * box["width"], box["y"] + box["height"] / 2)
 
 
 def upload(panel, file):
@@ -202,7 +207,7 @@ def test_every_widget_moves_takes_an_upload_and_shows_an_error(opened, described
     page = opened(list(PANELS))
     panels = {name: page.locator(f".{name}") for name in PANELS}
     for name, panel in panels.items():
-        changes(panel, press, *PANELS[name][1:])
+        changes(panel, move, PANELS[name][1], 0.05 if name == "Searcher" else 0.9)
         expect(panel.get_by_role("alert")).to_have_count(0)
         assert panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth + 2"), name
     for theme in ("dark", "light") if SCREENSHOTS else ():
@@ -224,11 +229,11 @@ def test_every_widget_moves_takes_an_upload_and_shows_an_error(opened, described
         path.write_text("ruined")
     for name, panel in panels.items():
         if name == "VariantBuilder":
-            press(panel, "input", "Home")
+            move(panel, "input", 0.01)
         elif panel.get_by_role("button", name="Upload").count():
             panel.get_by_label("photo", exact=True).select_option(index=4)
         else:
-            press(panel, *PANELS[name][1:])
+            move(panel, PANELS[name][1], 0.4)
         expect(panel.get_by_role("alert")).to_contain_text(re.compile("is empty or|too small"))
 
 
@@ -251,7 +256,7 @@ def test_clicking_dragging_drawing_typing_and_awkward_uploads(opened):
     changes(occluder, drag, (200, 180), (20, 30))
     assert outline(occluder) == pytest.approx([20, 30, 180, 150], abs=1)
 
-    changes(captioner, press, "photo", "End")  # two-dogs-at-window
+    changes(captioner, move, "photo")  # two-dogs-at-window
     drag(captioner, (90, 103), (156, 182))
     expect(captioner).to_contain_text(re.compile("Your box: “[a-z ]*dog"))
 

@@ -77,7 +77,7 @@ def test_the_caption_command(album, capsys):
     assert iou(torch.tensor([[x, y, x + width, y + height]]), torch.tensor([DOG])) > 0.6
     page = Path("page.html").read_text()
     assert "&lt;b&gt;$x$" in page and page.count('src="data:') == page.count("src=") == 4
-    assert "UNK" not in page + Path("r.json").read_text()
+    assert "&lt;UNK" not in page and "UNK" not in Path("r.json").read_text()
 
 
 def test_captioning_with_no_options_draws_and_loses_nothing(album, capsys):

@@ -10,8 +10,8 @@ from conftest import TINY, bundled
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from helpers import load_model
-from helpers.convnet.loading import save_model
+from helpers import load_captioner, load_model
+from helpers.convnet.loading import as_tuples, save_model
 from helpers.convnet.recipe import Recipe
 from helpers.convnet.runs import train
 from helpers.convnet.training import Trainer
@@ -19,7 +19,12 @@ from helpers.core.checkpoints import load_tensors, save_tensors
 from helpers.core.files import FORMATS
 from helpers.core.paths import shipped
 from helpers.core.records import load_record
+from helpers.datasets.annotations import load_regions
 from helpers.datasets.folders import class_folder
+from helpers.densecap.configuration import Configuration
+from helpers.densecap.configuration import Recipe as FCLNRecipe
+from helpers.densecap.runs import train as train_fcln
+from helpers.densecap.training import Trainer as FCLNTrainer
 from helpers.probes.top import load_index
 
 STORED = Path(__file__).parent / "stored" / "v1"
@@ -51,6 +56,26 @@ def test_a_version_1_index_and_record(classes):
     assert index.pool == 18 and index.gallery("relu2", [0]).patches.shape == (1, 9, 3, 27, 27)
     record = load_record(STORED / "log.json")
     assert record.kind == "training" and len(record.results["history"]) == 3
+
+
+def test_a_version_1_captioner_its_run_and_its_regions(described):
+    shutil.copy(STORED / "regions.json", described)
+    regions = load_regions(described)
+    assert regions[0].boxes[0].tolist() == [154, 91, 367, 299] and len(regions) == 4
+    said = load_captioner(STORED / "fcln.safetensors").caption_boxes(
+        bundled("cow"), [[9, 9, 200, 150]]
+    )
+    expected = json.loads((STORED / "fcln-outputs.json").read_text())
+    assert said.captions == expected["captions"]
+    assert said.scores.tolist() == pytest.approx(expected["scores"], abs=2e-3)
+
+    Path("run").mkdir()
+    shutil.copy(STORED / "fcln-state.safetensors", "run/state.safetensors")
+    header = load_tensors("run/state.safetensors", "training-state")[1]
+    configuration = Configuration(**as_tuples(header["run"]["configuration"]))
+    trainer = FCLNTrainer(regions, configuration, FCLNRecipe(**as_tuples(header["run"]["recipe"])))
+    history = train_fcln(trainer, "run").results["history"]
+    assert history[:1] == header["history"] and len(history) == 2
 
 
 def test_saving_round_trips(zfnet, church):

@@ -153,6 +153,6 @@ def test_the_captioners_widgets_answer_each_move(fcln, described):
     assert "Near: brown" in panel.answer.value and "<b>" not in panel.answer.value
     panel = widgets.Explainer(fcln, photos)
     changes(
-        panel, (panel.word, "index", 0), (panel.region, "index", 1), (panel.picker.menu, "index", 2)
+        panel, (panel.word, "index", 0), (panel.region, "index", 1), (panel.picker.menu, "index", 3)
     )
     assert "dog" in panel.region.label

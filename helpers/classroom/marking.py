@@ -94,7 +94,7 @@ def _run(cells: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
             client.execute(cwd=folder)
         lines = map(json.loads, log.read_text(encoding="utf-8").splitlines())
         verdicts = {name: (passed, message) for name, passed, message in lines}
-    trouble = {}
+    trouble: dict[str, str] = {}
     for cell in notebook.cells:
         errors = [f"{o.ename}: {o.evalue}" for o in cell.outputs if o.output_type == "error"]
         why = next((error for error in errors if "KeyboardInterrupt" not in error), None)

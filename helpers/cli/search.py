@@ -3,6 +3,7 @@
 import json
 import sys
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from helpers.cli.options import add_device_options, positive
 from helpers.datasets.folders import photo_folder
@@ -30,9 +31,9 @@ def run(options: Namespace) -> None:
             print(f"seetell: {doubts}", file=sys.stderr)
     index = index_photos(model, photos, options.precision)
     print(f"{index}, of which {index.fresh:,} were new", file=sys.stderr)
-    answers = {}
+    answers: dict[str, list[dict[str, Any]]] = {}
     for phrase in options.phrases:
-        answers[phrase] = rows = []  # type: ignore[var-annotated]
+        rows = answers[phrase] = []
         for hit in index.search(phrase, options.top):
             x, y, right, low = map(round, hit.box)
             file = hit.path.relative_to(photos.root).as_posix()

@@ -11,6 +11,7 @@ from helpers.convnet.training import Trainer
 from helpers.convnet.zfnet import ALEXNET, COURSE, PAPER
 from helpers.core.together import leads
 from helpers.datasets.folders import train_and_val
+from helpers.datasets.preprocessing import Fit
 from helpers.datasets.sources import locate
 
 NETS = {"course": COURSE, "paper": PAPER, "alexnet": ALEXNET}
@@ -20,7 +21,8 @@ RECIPES = {"course": COURSE_RECIPE, "paper": PAPER_RECIPE}
 def run(options: Namespace, given: dict[str, Any]) -> None:
     net, recipe = NETS[options.net], RECIPES[options.recipe or "course"]
     net, recipe = overridden(net, given), overridden(recipe, given)
-    (photos, val), fit = train_and_val(*locate(options.data)), options.fit or "crop"
+    photos, val = train_and_val(*locate(options.data))
+    fit: Fit = options.fit or "crop"
     trainer = Trainer(photos, net, recipe, fit, options.seed, options.precision, options.device)
     folder = options.out or default_folder(trainer)
     trainer.model.name = options.name or f"ZFNet {Path(folder).resolve().name}"

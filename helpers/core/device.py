@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -68,7 +68,8 @@ def computing_in(precision: Precision, device: torch.device) -> Iterator[torch.d
     dtype = pick_dtype(precision, device)
     keep_freed_memory()
     # cuDNN rounds float32 convolutions to 10 bits (TF32) unless it is told not to.
-    conv, rnn = torch.backends.cudnn.conv, torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    cudnn: Any = torch.backends.cudnn
+    conv, rnn = cudnn.conv, cudnn.rnn
     before = conv.fp32_precision, rnn.fp32_precision
     conv.fp32_precision = rnn.fp32_precision = "ieee"
     try:

@@ -123,14 +123,14 @@ class FCLN(nn.Module):
         visible = clip(boxes.detach(), batch.sizes)
         chosen = sample_regions(visible, logits, batch.luck, batch.boxes, batch.known, recipe)
         photo = torch.arange(len(boxes), device=boxes.device)[:, None]
-        boxes, true_boxes = boxes[photo, chosen.index], batch.boxes[photo, chosen.truth]
+        boxes, true_boxes = boxes[photo, chosen.which], batch.boxes[photo, chosen.truth]
 
         losses = {}
         if self.proposer:
-            wanted = offsets_between(proposals.anchors[chosen.index], true_boxes)
-            offsets = proposals.offsets[photo, chosen.index]
+            wanted = offsets_between(proposals.anchors[chosen.which], true_boxes)
+            offsets = proposals.offsets[photo, chosen.which]
             losses["proposal confidence"] = confidence_loss(
-                logits[photo, chosen.index], chosen, recipe
+                logits[photo, chosen.which], chosen, recipe
             )
             losses["proposal box"] = box_loss(offsets, wanted, chosen, recipe)
             pull = proposals.offsets.square().sum(2) * (batch.luck > 0)

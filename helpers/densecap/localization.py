@@ -43,7 +43,7 @@ class ProposalHead(nn.Module):
 class Sample(NamedTuple):
     """B regions for each of N photos, positives first. All are N×B."""
 
-    index: Tensor  # among the proposals
+    which: Tensor  # among the proposals
     truth: Tensor  # the true box that each overlaps most
     overlap: Tensor  # its IoU with that box
     positive: Tensor

@@ -4,13 +4,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import describe_hardware, precision_name
 from helpers.core.paths import PathLike
 from helpers.core.records import Record, load_record
 from helpers.core.runs import Line, identity, trained
 from helpers.core.together import by_leader
+from helpers.datasets.images import load_image
+from helpers.datasets.regions import RegionSet
+from helpers.densecap.fcln import FCLN
 from helpers.densecap.loading import load_captioner, save_captioner
+from helpers.densecap.meteor import word_score
 from helpers.densecap.training import Trainer
 
 
@@ -48,7 +54,11 @@ def _report(trainer: Trainer, folder: Path, command: str, note: str) -> Record:
     results: dict[str, Any] = {
         "parameters": sum(w.numel() for w in trainer.model.parameters() if w.requires_grad),
         "words": len(model.vocabulary),
-        "train": {**trainer.evaluate(seen, model).summary(), "photos": len(seen)},
+        "train": {
+            **trainer.evaluate(seen, model).summary(),
+            "photos": len(seen),
+            "true_boxes": _on_true_boxes(model, seen.sample(20)),
+        },
         "history": trainer.history,
     }
     settings = identity(trainer) | {
@@ -66,3 +76,12 @@ def _report(trainer: Trainer, folder: Path, command: str, note: str) -> Record:
         {model.name: weights_fingerprint(model)},
         command,
     )
+
+
+def _on_true_boxes(model: FCLN, photos: RegionSet) -> float:
+    """The mean word score when the boxes are given, which tests the words alone."""
+    scores: list[float] = []
+    for photo in (photo for photo in photos if len(photo.boxes)):
+        said = model.caption_boxes(load_image(photo.path), torch.from_numpy(photo.boxes))
+        scores += map(word_score, said.captions, photo.phrases)
+    return round(sum(scores) / max(len(scores), 1), 3)

@@ -66,7 +66,7 @@ class Contest:
             for photo in photos:
                 seen = {name: self.look(model, photo) for name, model in fclns.items()}
                 true_boxes = merge_truth(torch.from_numpy(photo.boxes), photo.phrases)[0]
-                sources = {
+                sources: dict[str, Any] = {
                     "edgeboxes": stored_edge_boxes(photo.path),
                     "learned": [part.cpu() for part in self.fcln.propose(seen["FCLN"])],
                     "true": (true_boxes, None),
@@ -88,8 +88,8 @@ class Contest:
                         said[name, source].append(regions)
                 bar.update()
         rows: dict[str, dict[str, Any]] = defaultdict(dict)
-        for (name, source), regions in said.items():
-            summary = evaluate(regions, photos, score).summary(draws=200)
+        for (name, source), each_photo in said.items():
+            summary = evaluate(each_photo, photos, score).summary(draws=200)
             rows[name][source] = {key: value for key, value in summary.items() if key != "grid"}
         times = self.times(photos.sample(8), fclns)
         return [{"model": name, **row, "ms": times.get(name)} for name, row in rows.items()]

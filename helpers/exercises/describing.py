@@ -61,7 +61,7 @@ def _padded_losses(rng: Any) -> tuple[Tensor, Tensor]:
 
 
 def _wins(first: Tensor, second: Tensor, draws: Tensor) -> float:
-    return statistics.mean(sum(first[n] - second[n] for n in draw).item() > 0 for draw in draws)  # type: ignore[attr-defined]
+    return statistics.mean(sum(float(first[n] - second[n]) for n in draw) > 0 for draw in draws)
 
 
 def _precisions(scores: Tensor, hits: Tensor) -> list[float]:
@@ -86,7 +86,7 @@ def _focus(importance: Tensor, box: list[int]) -> Tensor:
 
 def _spearman(a: Tensor, b: Tensor) -> float:
     ranks = [(values < values[:, None]).sum(1).numpy() for values in (a, b)]
-    return float(np.corrcoef(*ranks)[0, 1])
+    return float(np.corrcoef(ranks[0], ranks[1])[0, 1])
 
 
 CHECKS: dict[str, Function | Prediction] = {

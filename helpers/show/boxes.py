@@ -59,8 +59,8 @@ def draw_boxes(
     small = photo.resize(
         [max(1, round(n * side / max(photo.size))) for n in photo.size], reducing_gap=3
     )
-    corners = torch.as_tensor(boxes).detach().float().cpu().reshape(-1, 4)
-    corners = rescale(corners, photo.size, small.size).numpy()
+    given = torch.as_tensor(boxes).detach().float().cpu().reshape(-1, 4)
+    corners = rescale(given, photo.size, small.size).numpy()
     font = _font(max(15, side // 45))
     sizes = np.array([(int(font.getlength(text)) + 8, font.size + 6) for text in labels])
     size = small.size

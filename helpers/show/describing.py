@@ -39,6 +39,11 @@ def strip(pictures: Mapping[str, Image.Image], caption: str, columns: int = 3) -
     return figure
 
 
+def _side(photo: Image.Image, height: int) -> int:
+    """The longer side at this height. Labels are then of one size along a strip."""
+    return round(height * min(max(photo.width / photo.height, 1), 2.5))
+
+
 def draw_truth(photo: Annotated, side: int = 440) -> Image.Image:
     """A photo's true regions, each with its first phrase."""
     return draw_boxes(load_image(photo.path), photo.boxes, [s[0] for s in photo.phrases], side)
@@ -48,7 +53,10 @@ def captions(model: FCLN, photos: Mapping[str, Image.Image], most: int = 6) -> P
     """The paper's Fig. 3: what the model says of each photo, with its confidences."""
     said = {name: model.caption(photo) for name, photo in photos.items()}
     shown = {name: found.worth_showing(model.threshold, most) for name, found in said.items()}
-    pictures = {name: draw_regions(photos[name], shown[name], 440, True) for name in photos}
+    pictures = {
+        name: draw_regions(photos[name], shown[name], _side(photos[name], 280), True)
+        for name in photos
+    }
     return strip(pictures, f"Live: {model.name}, trained on {model.domain}.")
 
 
@@ -127,7 +135,7 @@ def failures(scored: Evaluation, photos: RegionSet, threshold: float, caption: s
                 boxes.append(matches.true_boxes[matches.truth[r]])
                 labels.append(f"true: {matches.references[matches.truth[r]][0]}")
             photo, title = load_image(photos[n].path), f"{kind}, {rank} of {len(cases[kind])}"
-            pictures[title] = draw_boxes(photo, torch.stack(boxes), labels, 340)
+            pictures[title] = draw_boxes(photo, torch.stack(boxes), labels, _side(photo, 210))
     return strip(pictures, caption, 4) if pictures else Picture(f"No mistakes. {caption}", 7, 0.3)
 
 

@@ -74,7 +74,7 @@ def draw_lines(
         axes.plot(x, y, color=COLOURS[n % len(COLOURS)], marker=marker, markersize=4, label=name)
     style(axes, xlabel, ylabel)
     if len(series) > 1:
-        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(series) > 6 else {}
+        beside: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(series) > 6 else {}
         axes.legend(frameon=False, fontsize=9, **beside)
 
 

@@ -87,6 +87,5 @@ class Landmarker(Panel):
         if not self.faces:
             return words
         aligned = [seen_by(self.model, x[None]) for x in align(self.model, self.faces).xs]
-        return (
-            words + tile(mosaic(aligned, 6, 80), f"{len(aligned)} aligned faces", 485) + self._table
-        )
+        sheet = mosaic(aligned, min(6, len(aligned)), 80)
+        return words + tile(sheet, f"{len(aligned)} aligned faces", sheet.width) + self._table

@@ -131,7 +131,8 @@ class GridDragger(BoxPanel):
             with model.using():
                 boxes = model.detect(seen, model.candidates(self.photo, seen)).boxes.cpu()
             self.memory["target"] = boxes[0]
-            self.canvas.box = [*self.canvas.box[:2], *to_xywh(boxes[0])[2:].ceil().int().tolist()]
+            size = to_xywh(boxes[0])[2:].minimum(0.7 * torch.tensor(self.photo.size))
+            self.canvas.box = [*self.canvas.box[:2], *size.ceil().int().tolist()]  # room to move
         box, target = self.box.requires_grad_(), self.memory["target"]
         features = F.avg_pool2d(
             F.pad(seen.features.cpu(), [self.blur.value // 2] * 4), self.blur.value, 1

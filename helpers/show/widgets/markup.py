@@ -10,6 +10,7 @@ from helpers.show.tiles import data_uri
 
 
 def tile(image: Image.Image, title: str, width: int = 224) -> str:
+    width = max(min(width, 480 * image.width // image.height), 120)  # fits a laptop's screen
     blocks = "image-rendering:pixelated" if 2 * image.width <= width else ""
     return (
         f'<figure style="margin:0;width:{width}px;max-width:100%">'
