@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import logging
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ FORMULA = re.compile(r"\$\$(.+?)\$\$|\$(.+?)\$", re.DOTALL)
 PAGE_LOOK = """<style>main { max-width: 1150px; margin: auto; } math { font-size: 1.1em; }
 math[display=block] { margin: 1em 0; } img { max-width: 100%; height: auto; }</style>"""
 SLIDE_LOOK = "<style>.reveal img { max-height: 560px; width: auto; }</style>"
+QUIET = logging.Logger("export", logging.ERROR)  # nbconvert warns of alt text that we add later
 AS_PDF = """
 import io
 from helpers.show import Picture
@@ -46,7 +48,7 @@ def student(name: str, notebook: Notebook) -> Files:
     yield f"{name}.ipynb", nbformat.writes(blank)
 
 
-def _finished(html: str, look: str, title: str, scripts: bool) -> str:
+def _finished(html: str, look: str, notebook: Notebook, scripts: bool) -> str:
     """With formulas as MathML, which a browser draws by itself, and links between the pages."""
     page = BeautifulSoup(html, "html.parser")
     for text in page.select(".jp-RenderedMarkdown"):
@@ -60,6 +62,10 @@ def _finished(html: str, look: str, title: str, scripts: bool) -> str:
                 ]
                 marked = "".join(forms[n % 3](part) for n, part in enumerate(parts) if part)
                 node.replace_with(BeautifulSoup(marked, "html.parser"))
+    outputs = (o.get("data", {}) for cell in notebook.cells for o in cell.get("outputs", ()))
+    captions = [data["text/plain"] for data in outputs if any("image/" in kind for kind in data)]
+    for image, caption in zip(page.select(".jp-RenderedImage img"), captions, strict=True):
+        image["alt"] = caption
     for link in page.select("a[href$='.ipynb']"):
         link["href"] = str(link["href"]).removesuffix("ipynb") + "html"
     for script in page.select("script"):
@@ -68,7 +74,7 @@ def _finished(html: str, look: str, title: str, scripts: bool) -> str:
         elif not scripts or re.search("mathjax|mermaid", str(script), re.IGNORECASE):
             script.decompose()
     assert page.head and page.title
-    page.title.string = title
+    page.title.string = title_of(notebook)
     page.head.append(BeautifulSoup(look, "html.parser"))
     return str(page)
 
@@ -80,9 +86,9 @@ def title_of(notebook: Notebook) -> str:
 def site(name: str, notebook: Notebook) -> Files:
     """One page that needs no network."""
     html, _ = HTMLExporter(
-        exclude_input_prompt=True, exclude_output_prompt=True
+        exclude_input_prompt=True, exclude_output_prompt=True, log=QUIET
     ).from_notebook_node(notebook)
-    yield f"{name}.html", _finished(html, PAGE_LOOK, title_of(notebook), scripts=False)
+    yield f"{name}.html", _finished(html, PAGE_LOOK, notebook, scripts=False)
 
 
 def contents(lessons: dict[str, Notebook]) -> str:
@@ -123,9 +129,11 @@ def slides(name: str, notebook: Notebook) -> Files:
             add("slide", text(f"#{heading}"))
             add("-", cell)
     deck.cells = cells
-    exporter = SlidesExporter(exclude_input=True, exclude_output_prompt=True, reveal_scroll=True)
+    exporter = SlidesExporter(
+        exclude_input=True, exclude_output_prompt=True, log=QUIET, reveal_scroll=True
+    )
     html, _ = exporter.from_notebook_node(deck)
-    yield f"{name}.html", _finished(html, SLIDE_LOOK, title_of(notebook), scripts=True)
+    yield f"{name}.html", _finished(html, SLIDE_LOOK, notebook, scripts=True)
 
 
 def run_for_print(notebook: Notebook) -> Notebook:

@@ -146,7 +146,7 @@ CHECKS: dict[str, Function | Prediction] = {
         lambda words: np.roll(words, 1).tolist(),
         "The step that predicts a word must be given the word before it. START (0) is first.",
     ),
-    "first-loss": Prediction(
+    "first-caption-loss": Prediction(
         lambda: float(F.cross_entropy(torch.zeros(1, 2000), torch.tensor([7]))),
         "It is ln 2000. A first loss far from that means a bug.",
         "Each word then has a probability of 1/2000, and the loss is −ln of that.",

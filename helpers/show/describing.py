@@ -101,7 +101,7 @@ def five_losses(log: Record) -> Picture:
 
 def train_captioner_live(trainer: Trainer) -> None:
     """Train to the end, redrawing the curves as it goes."""
-    caption = f"Live: a new FCLN on {len(trainer.learn):,} photos of {trainer.photos.name}."
+    caption = f"Live: a new FCLN on {len(trainer.learn):,} of {trainer.photos.name}."
     redraw_while_training(trainer, lambda: _loss_curves(trainer.history, caption), 6)
 
 
@@ -134,7 +134,7 @@ def failures(scored: Evaluation, photos: RegionSet, threshold: float, caption: s
             if kind != KINDS[-1]:
                 boxes.append(matches.true_boxes[matches.truth[r]])
                 labels.append(f"true: {matches.references[matches.truth[r]][0]}")
-            photo, title = load_image(photos[n].path), f"{kind}, {rank} of {len(cases[kind])}"
+            photo, title = load_image(photos[n].path), f"{kind}\n{rank} of {len(cases[kind])}"
             pictures[title] = draw_boxes(photo, torch.stack(boxes), labels, _side(photo, 210))
     return strip(pictures, caption, 4) if pictures else Picture(f"No mistakes. {caption}", 7, 0.3)
 
