@@ -189,7 +189,7 @@ CHECKS: dict[str, Function | Prediction] = {
     "reciprocal-rank": Function(
         lambda rng: (torch.randn(5, 9), torch.randint(9, (5,))),
         _reciprocal_rank,
-        "A photo's rank is 1 plus the number of photos that score higher.",
+        "A photo's rank is the number of photos that score at least as well, itself included.",
         {"That ranks the lowest score first.": lambda s, sources: _reciprocal_rank(-s, sources)},
     ),
     "photo-score": Function(

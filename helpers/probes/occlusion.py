@@ -169,8 +169,8 @@ def _batches(grid: Tensor, cells: list[Tensor], size: int, at_once: int) -> Iter
     """Blocks of the grid, in lists of at most `at_once` squares."""
     share = min(1.0, 2 * size**2 / (cells[0].shape[0] * cells[0].shape[1]))
     numbers = share * max(maps.numel() for maps in cells)  # roughly, in the largest window
-    room = 12_000_000 if cells[0].is_cpu else 200_000_000  # a CPU's cache, or a GPU's appetite
-    side = max(1, math.isqrt(min(at_once, int(room / numbers), 81 if cells[0].is_cpu else 1024)))
+    room = 24_000_000 if cells[0].is_cpu else 200_000_000  # a CPU's cache, or a GPU's appetite
+    side = max(1, math.isqrt(min(at_once, int(room / numbers), 169 if cells[0].is_cpu else 1024)))
     blocks: list[Tensor] = []
     for band in grid.tensor_split(math.ceil(grid.shape[0] / side)):
         for block in band.tensor_split(math.ceil(grid.shape[1] / side), dim=1):
