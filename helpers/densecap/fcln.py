@@ -24,6 +24,7 @@ from helpers.densecap.meteor import SMALL_WORDS
 from helpers.densecap.neck import Neck
 from helpers.densecap.recognition import CourseRecognition, Recognition
 from helpers.densecap.results import Regions
+from helpers.probes.chain import evaluating
 
 
 @dataclass
@@ -154,13 +155,8 @@ class FCLN(nn.Module):
     @contextmanager
     def using(self, precision: Precision = "float32") -> Iterator[None]:
         """No gradients and no dropout, whatever mode the model is in."""
-        was_training = self.training
-        try:
-            with torch.no_grad(), computing_in(precision, device_of(self)):
-                self.train(False) if was_training else None
-                yield
-        finally:
-            self.train(True) if was_training else None
+        with torch.no_grad(), evaluating(self), computing_in(precision, device_of(self)):
+            yield
 
     def preprocess(self, photo: Image.Image) -> Tensor:
         """1×3×H×W, on the model's device."""
