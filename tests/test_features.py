@@ -12,6 +12,7 @@ from helpers import load_image, project
 from helpers.cli import main
 from helpers.convnet.classifier import Classifier
 from helpers.convnet.loading import load_snapshots
+from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.records import load_record
 from helpers.datasets.bundled import bundled_photos
 from helpers.datasets.faces import Face, bundled_faces
@@ -141,3 +142,18 @@ def test_alignment_undoes_a_turn_and_twins_correspond_perfectly(zfnet):
     assert deltas["nose"][5][0] == deltas["random, shared"][5][0] == 0 < deltas["random"][5][0]
     with pytest.raises(ValueError, match="three different points"):
         align(zfnet, [Face("flat", bundled("cow"), [(1, 1)] * 3)])
+
+
+def test_streaming_gives_each_layers_own_output(zfnet, church):
+    for layers in (["pool1", "relu2", "pool5"], ["relu1", "norm2", "relu7"]):
+        for name, output in zfnet.stream(church, layers):
+            torch.testing.assert_close(output, zfnet.up_to(name)(church))
+
+
+def test_a_quick_fingerprint_notices_an_edit_or_a_reordering():
+    layer, seen = torch.nn.Linear(5, 4), set()
+    weight = layer.weight.data
+    for change in (lambda w: w, lambda w: w.flip(0), lambda w: w.flip(1), lambda w: w * 1.000001):
+        weight.copy_(change(weight.clone()))
+        seen.add(weights_fingerprint(layer, quick=True))
+    assert len(seen) == 4

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -78,7 +79,12 @@ class Classifier(nn.Sequential):
 
         ReLUs work in place, so each output is valid only until the next one is asked for.
         """
-        for name, layer in max((self.up_to(name) for name in layers), key=len).named_children():
+        steps = list(max((self.up_to(name) for name in layers), key=len).named_children())
+        for n, ((name, layer), (after, pool)) in enumerate(list(pairwise(steps))):
+            # A ReLU and a max pool give the same in either order, and pooled maps are smaller.
+            if type(layer) is nn.ReLU and type(pool) is nn.MaxPool2d and name not in layers:
+                steps[n : n + 2] = (name, pool), (after, layer)
+        for name, layer in steps:
             x = x.relu_() if isinstance(layer, nn.ReLU) else layer(x)
             if name in layers:
                 yield name, x

@@ -1,7 +1,8 @@
 """A frozen net's activations as features: extracted once, then cached."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -62,7 +63,12 @@ def with_new_head(
 class Features:
     photos: PhotoSet  # those that could be read
     layers: dict[int, Tensor]  # layer number -> N×D, float16, each row of length 1
-    weights: str  # the fingerprint of the model that made them
+    model: Classifier = field(repr=False)
+
+    @cached_property
+    def weights(self) -> str:
+        """The fingerprint of the model that made them."""
+        return weights_fingerprint(self.model)
 
 
 def usual_layers(model: Classifier) -> list[int]:
@@ -80,7 +86,7 @@ def extract(
     layers = list(layers) or usual_layers(model)
     if unknown := [n for n in layers if n not in model.ends]:
         raise ValueError(f"{model.name} has layers {list(model.ends)}, and no layer {unknown[0]}.")
-    weights = weights_fingerprint(model)
+    weights = weights_fingerprint(model, quick=True)
     key = [model.identity(weights), photos.version(), precision_name(precision, device_of(model))]
     stored = {n: found[0] for n in layers if (found := recall("features", [key, n]))}
     if missing := [n for n in layers if n not in stored]:
@@ -88,7 +94,7 @@ def extract(
             remember("features", [key, n], (tensors, {}))
             stored[n] = tensors
     kept = readable(photos, stored[layers[0]]["kept"].tolist(), warn=not missing)
-    return Features(kept, {n: stored[n]["features"] for n in layers}, weights)
+    return Features(kept, {n: stored[n]["features"] for n in layers}, model)
 
 
 @torch.no_grad()
