@@ -1,5 +1,6 @@
 """Several processes that train one model, as `torchrun` starts them. Alone, all this is idle."""
 
+import gc
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -41,7 +42,11 @@ def joined(device: str | None = None) -> Iterator[str]:
     dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(days=1))
     try:
         yield str(chosen)
+        dist.barrier()
     finally:
+        # A worker thread that still holds a tensor when Python exits aborts the process. The
+        # barrier lets it finish, and collecting the wrapped models lets the group end its threads.
+        gc.collect()
         dist.destroy_process_group()
 
 
