@@ -150,10 +150,18 @@ def test_streaming_gives_each_layers_own_output(zfnet, church):
             torch.testing.assert_close(output, zfnet.up_to(name)(church))
 
 
-def test_a_quick_fingerprint_notices_an_edit_or_a_reordering():
+def test_a_fingerprint_notices_an_edit_or_a_reordering():
     layer, seen = torch.nn.Linear(5, 4), set()
     weight = layer.weight.data
     for change in (lambda w: w, lambda w: w.flip(0), lambda w: w.flip(1), lambda w: w * 1.000001):
         weight.copy_(change(weight.clone()))
-        seen.add(weights_fingerprint(layer, quick=True))
+        seen.add(weights_fingerprint(layer))
     assert len(seen) == 4
+
+
+@pytest.mark.parametrize("factor", [2, -1])
+def test_a_fingerprint_notices_a_scaled_layer_of_round_size(factor):
+    layer = torch.nn.Linear(512, 512)
+    before = weights_fingerprint(layer)
+    layer.weight.data *= factor
+    assert weights_fingerprint(layer) != before

@@ -47,7 +47,7 @@ def test_each_class_counts_equally():
     x = F.one_hot(torch.tensor(photos.labels)).float()
     ((_, test),) = Protocol(2, folds=1).splits(photos)
     x[test[-1]] = x[0]  # one of the small class's two test photos looks like the large class
-    found = transfer(Features(photos, {7: x}, None), Protocol(2, folds=1))
+    found = transfer(Features(photos, {7: x}, ""), Protocol(2, folds=1))
     assert found.folds == [75] and found.worst("ab")[0]["taken_for"] == "a"
 
 
@@ -58,7 +58,7 @@ def test_the_layer_is_chosen_on_training_photos_alone():
     good_in_training, good_in_test = telling.clone(), telling.clone()
     good_in_training[test], good_in_test[train] = 0, 0
     assert transfer(
-        Features(photos, {5: good_in_training, 7: good_in_test}, None), protocol
+        Features(photos, {5: good_in_training, 7: good_in_test}, ""), protocol
     ).layers == [5]
 
 

@@ -1,8 +1,7 @@
 """A frozen net's activations as features: extracted once, then cached."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -63,12 +62,7 @@ def with_new_head(
 class Features:
     photos: PhotoSet  # those that could be read
     layers: dict[int, Tensor]  # layer number -> N×D, float16, each row of length 1
-    model: Classifier = field(repr=False)
-
-    @cached_property
-    def weights(self) -> str:
-        """The fingerprint of the model that made them."""
-        return weights_fingerprint(self.model)
+    weights: str  # the fingerprint of the model that made them
 
 
 def usual_layers(model: Classifier) -> list[int]:
@@ -86,7 +80,7 @@ def extract(
     layers = list(layers) or usual_layers(model)
     if unknown := [n for n in layers if n not in model.ends]:
         raise ValueError(f"{model.name} has layers {list(model.ends)}, and no layer {unknown[0]}.")
-    weights = weights_fingerprint(model, quick=True)
+    weights = weights_fingerprint(model)
     key = [model.identity(weights), photos.version(), precision_name(precision, device_of(model))]
     stored = {n: found[0] for n in layers if (found := recall("features", [key, n]))}
     if missing := [n for n in layers if n not in stored]:
@@ -94,7 +88,7 @@ def extract(
             remember("features", [key, n], (tensors, {}))
             stored[n] = tensors
     kept = readable(photos, stored[layers[0]]["kept"].tolist(), warn=not missing)
-    return Features(kept, {n: stored[n]["features"] for n in layers}, model)
+    return Features(kept, {n: stored[n]["features"] for n in layers}, weights)
 
 
 @torch.no_grad()

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -65,17 +64,10 @@ def expand(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def weights_fingerprint(model: nn.Module, quick: bool = False) -> str:
-    """A short name for the model's present weights.
-
-    A `quick` one is another name, for cache keys only. Of a dense layer it hashes the sums of
-    each row's and each column's bits, which any edit or reordering changes all but certainly.
-    """
+def weights_fingerprint(model: nn.Module) -> str:
+    """A short name for the model's present weights."""
     digest = hashlib.sha256()
     for name, weight in model.state_dict().items():
         digest.update(f"{name}{tuple(weight.shape)}".encode())
-        values = weight.detach().float().cpu().contiguous().numpy()
-        if quick and values.ndim == 2:
-            values = np.concatenate([values.view(np.uint32).sum(a, np.uint32) for a in (0, 1)])
-        digest.update(values.data)
+        digest.update(weight.detach().float().cpu().contiguous().numpy().data)
     return digest.hexdigest()[:16]
