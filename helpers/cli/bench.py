@@ -15,7 +15,7 @@ from helpers.core.records import Record
 from helpers.datasets.bundled import bundled_photos
 
 # How far an answer of length 1 may be from the peer's. The compiled peer is in bfloat16 itself.
-TOLERANCE = {"float32": 0.03, "bfloat16": 0.15}
+TOLERANCE = {"float32": 0.02, "bfloat16": 0.15}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
