@@ -11,6 +11,21 @@ def warm_cosine(done: float) -> float:
     return min(1.0, done / 0.04) * (1 + math.cos(math.pi * done)) / 2
 
 
+def check_ranges(
+    recipe: object, above_zero: Sequence[str], shares: Sequence[str], not_negative: Sequence[str]
+) -> None:
+    """Refuse a recipe if one of these named fields is out of its range, or is NaN."""
+    for name in above_zero:
+        if not getattr(recipe, name) > 0:
+            raise ValueError(f"{name} must be above 0, not {getattr(recipe, name)}.")
+    for name in shares:
+        if not 0 <= getattr(recipe, name) < 1:
+            raise ValueError(f"{name} must be from 0 to below 1, not {getattr(recipe, name)}.")
+    for name in not_negative:
+        if not getattr(recipe, name) >= 0:
+            raise ValueError(f"{name} cannot be negative.")
+
+
 @dataclass(frozen=True)
 class Recipe:
     """The defaults are §3 of the paper."""
@@ -34,15 +49,12 @@ class Recipe:
     centred: bool = False  # keep each hidden unit's weights summing to zero, above layer 1
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size", "learning_rate"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} must be above 0, not {getattr(self, name)}.")
-        for name in ("momentum", "dropout", "held_out", "colour_jitter", "label_smoothing"):
-            if not 0 <= getattr(self, name) < 1:
-                raise ValueError(f"{name} must be from 0 to below 1, not {getattr(self, name)}.")
-        for name in ("max_rms", "weight_decay", "max_gradient"):
-            if not getattr(self, name) >= 0:
-                raise ValueError(f"{name} cannot be negative.")
+        check_ranges(
+            self,
+            above_zero=("epochs", "batch_size", "learning_rate"),
+            shares=("momentum", "dropout", "held_out", "colour_jitter", "label_smoothing"),
+            not_negative=("max_rms", "weight_decay", "max_gradient"),
+        )
 
     def rate(self, epoch: float, held_out_losses: Sequence[float] = ()) -> float:
         """The learning rate at a fractional `epoch`, given each finished epoch's held-out loss."""

@@ -9,11 +9,9 @@ import torch
 from helpers.convnet.loading import load_model, save_model
 from helpers.convnet.scoring import predict, score
 from helpers.convnet.training import Trainer
-from helpers.core.checkpoints import weights_fingerprint
-from helpers.core.device import describe_hardware, precision_name
 from helpers.core.paths import PathLike
 from helpers.core.records import Record, load_record
-from helpers.core.runs import folder_for, identity, trained
+from helpers.core.runs import folder_for, run_record, trained
 from helpers.core.together import by_leader
 from helpers.datasets.decoding import decode
 from helpers.datasets.folders import PhotoSet
@@ -74,17 +72,4 @@ def _report(
         answers = predict(model, decoded.squares)
         scores = score(answers, torch.tensor(decoded.photos.labels))
         results["val"] = {**scores, **decoded.photos.describe(note)}
-    settings = identity(trainer) | {
-        "precision": precision_name(trainer.precision, trainer.device),
-        "held_out_photos": len(trainer.held_out),
-    }
-    return Record(
-        "training",
-        results | {"history": trainer.history},
-        settings,
-        trainer.photos.describe(note),
-        describe_hardware(trainer.device),
-        trainer.seed,
-        {model.name: weights_fingerprint(model)},
-        command,
-    )
+    return run_record("training", trainer, model, results, trainer.photos.describe(note), command)

@@ -16,6 +16,7 @@ from helpers.convnet.recipe import COURSE_RECIPE, Recipe
 from helpers.convnet.scoring import predict, score
 from helpers.convnet.zfnet import COURSE, Architecture, ZFNet, initialise
 from helpers.core.device import Precision, computing_in, pick_device, send
+from helpers.core.runs import check_finite, epoch_seed
 from helpers.core.together import ahead, averaged, my_share, rank_and_count, sharing_gradients
 from helpers.datasets.decoding import Decoded, decode
 from helpers.datasets.folders import PhotoSet
@@ -166,13 +167,12 @@ class Trainer:
         total = torch.zeros((), device=self.device)
         self._move_photos()
         self.model.train()
-        # With a seed for each epoch, a resumed run draws what an unbroken one would have.
-        with seeded(self.seed * 100_003 + epoch + 1, self.device):
+        with seeded(epoch_seed(self.seed, epoch), self.device):
             order = self.rows[torch.randperm(len(self.rows))]
             # Batches of nearly equal size: a last one of two or three photos jolts the weights.
             batches = order.tensor_split(math.ceil(len(order) / self.recipe.batch_size))
             if rank := rank_and_count()[0]:  # the same order, but its own crops and dropout
-                torch.manual_seed(self.seed * 100_003 + epoch + 1 + 1009 * rank)
+                torch.manual_seed(epoch_seed(self.seed, epoch, rank))
             loaded = ahead(lambda rows: self._load(my_share(rows)[0]), batches, self.device)
             for done, (rows, (squares, labels)) in enumerate(zip(batches, loaded, strict=True)):
                 rate = self.recipe.rate(epoch + (done + 0.5) / len(batches), earlier)
@@ -184,10 +184,7 @@ class Trainer:
                     after_step(len(rows))
         self.model.eval()
         total = averaged(total)
-        if not (total.isfinite() and all(p.isfinite().all() for p in self.model.parameters())):
-            raise FloatingPointError(
-                f"The loss became NaN or infinite in epoch {epoch + 1}. Lower the learning rate."
-            )
+        check_finite(total, self.model, epoch)
         line: dict[str, Any] = {
             "epoch": epoch + 1,
             "loss": round(total.item() / len(order), 4),

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,9 +11,11 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from helpers.core.checkpoints import load_tensors, save_tensors
+from helpers.core.checkpoints import load_tensors, save_tensors, weights_fingerprint
+from helpers.core.device import Precision, describe_hardware, precision_name
 from helpers.core.files import fingerprint
 from helpers.core.progress import progress
+from helpers.core.records import Record
 from helpers.core.together import by_leader, leads
 
 Line = dict[str, Any]  # what one epoch adds to the history
@@ -21,7 +23,12 @@ Line = dict[str, Any]  # what one epoch adds to the history
 
 class Resumable(Protocol):
     history: list[Line]
+    seed: int
+    device: torch.device
+    precision: Precision
 
+    @property
+    def held_out(self) -> Sized: ...
     @property
     def model(self) -> nn.Module: ...
     @property
@@ -42,6 +49,45 @@ def identity(trainer: Resumable) -> dict[str, Any]:
 def folder_for(trainer: Resumable, name: str) -> Path:
     """Named after the settings, so that the same command resumes and any other starts afresh."""
     return Path("runs") / f"{name}-{fingerprint(identity(trainer))[:8]}"
+
+
+def epoch_seed(seed: int, epoch: int, rank: int = 0) -> int:
+    """With a seed for each epoch, a resumed run draws what an unbroken one would have."""
+    return seed * 100_003 + epoch + 1 + 1009 * rank
+
+
+def check_finite(losses: Tensor, model: nn.Module, epoch: int) -> None:
+    """Stop a run that has blown up, before it is saved over a good state."""
+    if not all(values.isfinite().all() for values in (losses, *model.parameters())):
+        raise FloatingPointError(
+            f"The loss became NaN or infinite in epoch {epoch + 1}. Lower the learning rate."
+        )
+
+
+def run_record(
+    kind: str,
+    trainer: Resumable,
+    saved: nn.Module,
+    results: dict[str, Any],
+    data: dict[str, Any],
+    command: str,
+    **settings: Any,
+) -> Record:
+    """A finished run's log: the `results` of its `saved` model, and how that was trained."""
+    common = {
+        "precision": precision_name(trainer.precision, trainer.device),
+        "held_out_photos": len(trainer.held_out),
+    }
+    return Record(
+        kind,
+        results | {"history": trainer.history},
+        identity(trainer) | common | settings,
+        data,
+        describe_hardware(trainer.device),
+        trainer.seed,
+        {str(saved.name): weights_fingerprint(saved)},
+        command,
+    )
 
 
 @contextmanager

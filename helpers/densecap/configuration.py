@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from helpers.convnet.recipe import warm_cosine
+from helpers.convnet.recipe import check_ranges, warm_cosine
 
 MOST_PROPOSALS = 10_000
 
@@ -79,14 +79,10 @@ class Recipe:
     max_gradient: float = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size", "learning_rate", "min_count", "sampled", "captioned"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} must be above 0, not {getattr(self, name)}.")
-        for name in ("dropout", "held_out"):
-            if not 0 <= getattr(self, name) < 1:
-                raise ValueError(f"{name} must be from 0 to below 1, not {getattr(self, name)}.")
-        if not self.weight_decay >= 0:
-            raise ValueError("weight_decay cannot be negative.")
+        sizes = ("epochs", "batch_size", "learning_rate", "min_count", "sampled", "captioned")
+        check_ranges(
+            self, above_zero=sizes, shares=("dropout", "held_out"), not_negative=("weight_decay",)
+        )
 
     def rate(self, epoch: float) -> float:
         """The learning rate at a fractional `epoch`."""

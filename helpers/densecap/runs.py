@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 
-from helpers.core.checkpoints import weights_fingerprint
-from helpers.core.device import describe_hardware, precision_name
 from helpers.core.paths import PathLike
 from helpers.core.records import Record, load_record
-from helpers.core.runs import Line, identity, trained
+from helpers.core.runs import Line, run_record, trained
 from helpers.core.together import by_leader
 from helpers.datasets.images import load_image
 from helpers.datasets.regions import RegionSet
@@ -59,22 +57,10 @@ def _report(trainer: Trainer, folder: Path, command: str, note: str) -> Record:
             "photos": len(seen),
             "true_boxes": _on_true_boxes(model, seen.sample(20)),
         },
-        "history": trainer.history,
     }
-    settings = identity(trainer) | {
-        "precision": precision_name(trainer.precision, trainer.device),
-        "held_out_photos": len(trainer.held_out),
-        "language_score": "words",
-    }
-    return Record(
-        "dense-training",
-        results,
-        settings,
-        trainer.photos.describe(note),
-        describe_hardware(trainer.device),
-        trainer.seed,
-        {model.name: weights_fingerprint(model)},
-        command,
+    data = trainer.photos.describe(note)
+    return run_record(
+        "dense-training", trainer, model, results, data, command, language_score="words"
     )
 
 

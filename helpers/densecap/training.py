@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from helpers.convnet.training import seeded
 from helpers.core.device import Precision, computing_in, pick_device
+from helpers.core.runs import check_finite, epoch_seed
 from helpers.core.together import ahead, averaged, my_share, rank_and_count, sharing_gradients
 from helpers.datasets.images import load_image
 from helpers.datasets.regions import Annotated, RegionSet
@@ -150,8 +151,7 @@ class Trainer:
         plan, totals = self.plan(epoch), torch.zeros(len(LOSSES), device=self.device)
         batches = ahead(lambda views: self.batch(my_share(views)[0]), plan, self.device)
         self.model.train()
-        # With a seed for each epoch, a resumed run draws what an unbroken one would have.
-        with seeded(self.seed * 100_003 + epoch + 1 + 1009 * rank_and_count()[0], self.device):
+        with seeded(epoch_seed(self.seed, epoch, rank_and_count()[0]), self.device):
             for done, (views, batch) in enumerate(zip(plan, batches, strict=True)):
                 rate = self.recipe.rate(epoch + (done + 0.5) / len(plan))
                 for group in (g for optimiser in self.optimisers for g in optimiser.param_groups):
@@ -161,10 +161,7 @@ class Trainer:
                     after_step(len(views))
         self.model.eval()
         totals = averaged(totals) / len(self.learn)
-        if not all(values.isfinite().all() for values in (totals, *self.model.parameters())):
-            raise FloatingPointError(
-                f"The loss became NaN or infinite in epoch {epoch + 1}. Lower the learning rate."
-            )
+        check_finite(totals, self.model, epoch)
         line: dict[str, Any] = {
             "epoch": epoch + 1,
             "losses": {name: round(x, 4) for name, x in zip(LOSSES, totals.tolist(), strict=True)},
