@@ -61,16 +61,14 @@ class Word:
         for name, layer in layers[[None, *dict(layers)].index(start) :]:
             x = run_up(layer, x, method)
             maps += [x] * (name in backbone.taps)
-        return self.log_odds(self.model.features(torch.cat(maps, 1))[0])
+        return self.log_odds(self.model.features(torch.cat(maps, 1)))
 
     def probability(self, xs: Tensor | None = None, precision: Precision = "float32") -> Tensor:
         """For N×3×H×W inputs, or for the photo itself."""
         with self.model.using(precision):
             inputs = (self.x if xs is None else xs).split(1)
             return (
-                torch.cat([self.log_odds(self.model.features(x)[0]) for x in inputs])
-                .sigmoid()
-                .cpu()
+                torch.cat([self.log_odds(self.model.features(x)) for x in inputs]).sigmoid().cpu()
             )
 
     def backwards(self, method: Method) -> Tensor:

@@ -95,8 +95,8 @@ class FCLN(nn.Module):
 
     # The parts that training and use have in common.
 
-    def features(self, inputs: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """N×C×rows×columns from pixels or from the backbone's features, and which cells are real.
+    def features(self, inputs: Tensor, sizes: Tensor | None = None) -> Tensor:
+        """N×C×rows×columns from pixels or from the backbone's features.
 
         `sizes` (N×2) is for a batch that is padded.
         """
@@ -107,13 +107,13 @@ class FCLN(nn.Module):
             ys, xs = (torch.arange(n, device=x.device) * STRIDE for n in x.shape[2:])
             width, height = sizes[:, :, None, None, None].unbind(1)
             inside = (ys[:, None] < height) & (xs < width)
-        return (self.neck(x, inside) if self.neck else x * inside), inside
+        return self.neck(x, inside) if self.neck else x * inside
 
     # Training.
 
     def forward(self, batch: Batch, recipe: Recipe) -> dict[str, Tensor]:
         """The five losses, and the pull of the proposals towards their anchors."""
-        features, _ = self.features(batch.inputs, batch.sizes)
+        features = self.features(batch.inputs, batch.sizes)
         if self.proposer:
             proposals = self.proposer(features)
             boxes, logits = proposals.boxes, proposals.logits
@@ -164,7 +164,7 @@ class FCLN(nn.Module):
         return as_input(photo, frame).to(device_of(self))
 
     def look(self, photo: Image.Image) -> Seen:
-        return Seen(self.features(self.preprocess(photo))[0], photo.size)
+        return Seen(self.features(self.preprocess(photo)), photo.size)
 
     def propose(
         self, seen: Seen, count: int | None = None, nms: float | None = None

@@ -55,7 +55,7 @@ class Contest:
             self.shares_backbone[model] = theirs == self.crops.frozen.identity
         if self.shares_backbone[model]:
             stored = self.crops.frozen(photo.path, model.configuration.size).permute(2, 0, 1)
-            return Seen(model.features(stored[None].to(self.crops.frozen.device))[0], photo.size)
+            return Seen(model.features(stored[None].to(self.crops.frozen.device)), photo.size)
         return model.look(load_image(photo.path))
 
     def table_one(self, photos: RegionSet, score: Scorer, others: dict[str, FCLN]) -> list[Any]:

@@ -179,7 +179,7 @@ class Trainer:
         for photo in photos:
             inputs = self.read(View(photo, model.configuration.size)).permute(2, 0, 1)[None]
             with model.using(self.precision):
-                seen = Seen(model.features(inputs.to(self.device))[0], photo.size)
+                seen = Seen(model.features(inputs.to(self.device)), photo.size)
                 boxes, _ = model.propose(seen) if model.proposer else stored_edge_boxes(photo.path)
                 said = model.say(model.detect(seen, boxes))
             yield said
