@@ -16,6 +16,7 @@ from helpers.datasets.sources import locate
 
 OURS = "regions.json"
 SPLIT_NAMES = ("train", "val", "test")
+Entry = tuple[str, str, list[Region]]  # one photo of a regions.json: file, split, regions
 
 
 def _place(data: PathLike) -> tuple[Path, str]:
@@ -29,36 +30,45 @@ def _place(data: PathLike) -> tuple[Path, str]:
 
 
 def has_regions(data: PathLike) -> bool:
-    path, _ = _place(data)
+    return _holds_regions(_place(data)[0])
+
+
+def _holds_regions(path: Path) -> bool:
     return path.is_file() or (path / DESCRIPTIONS).is_file() or (path / "Sentences").is_dir()
 
 
 def splits_of(data: PathLike) -> list[str]:
     """Which of "train", "val" and "test" a set has."""
-    path, _ = _place(data)
-    if not has_regions(data):
+    return _survey(_place(data)[0])[0]
+
+
+def _survey(path: Path) -> tuple[list[str], list[Entry] | None]:
+    """The splits at `path`, and its entries if it is a `regions.json`."""
+    if not _holds_regions(path):
         raise FileNotFoundError(
             f"{path} holds no regions. It needs a {OURS}, Visual Genome's {DESCRIPTIONS}, "
             "or the Sentences/ and Annotations/ of Flickr30k Entities."
         )
     if path.is_file() and path.name != DESCRIPTIONS:
-        used = {split for _, split, _ in _entries(path)}
-        return [split for split in SPLIT_NAMES if split in used]
+        entries = _entries(path)
+        used = {split for _, split, _ in entries}
+        return [split for split in SPLIT_NAMES if split in used], entries
     path = path.parent if path.is_file() else path
     if (path / DESCRIPTIONS).is_file():
-        return list(SPLIT_NAMES) if (path / SPLITS).is_file() else ["train"]
-    return [split for split in SPLIT_NAMES if (path / f"{split}.txt").is_file()]
+        return (list(SPLIT_NAMES) if (path / SPLITS).is_file() else ["train"]), None
+    return [split for split in SPLIT_NAMES if (path / f"{split}.txt").is_file()], None
 
 
 def load_regions(data: PathLike = "bundled", split: str = "train") -> RegionSet:
     """One split, or "all", of a published set, a folder or a `regions.json`."""
-    (path, name), present = _place(data), splits_of(data)
+    path, name = _place(data)
+    present, entries = _survey(path)
     if split not in (*present, "all"):
         raise ValueError(f"{name} has no {split!r} split. It has: {', '.join(present) or 'none'}.")
     folder = path.parent if path.is_file() else path
-    if path.is_file() and path.name != DESCRIPTIONS:
+    if entries is not None:
         regions = RegionSet(name if len(present) == 1 else f"{name}, {split}", folder)
-        for file, its_split, described in _entries(path):
+        for file, its_split, described in entries:
             if split in (its_split, "all"):
                 regions.add(_on_disk(folder, file), described)
     elif (folder / DESCRIPTIONS).is_file():
@@ -93,11 +103,10 @@ def _on_disk(folder: Path, file: str) -> Path:
     return next((path for path in spellings if path.exists()), spellings[0])
 
 
-def _entries(path: Path) -> list[tuple[str, str, list[Region]]]:
-    """(file, split, regions) for each photo of a `regions.json`."""
+def _entries(path: Path) -> list[Entry]:
     stored = _with_keys(read_json(path), {"photos"}, {"format", "version", "about"}, str(path))
     check_format({**stamp("regions"), "version": 1, **stored}, "regions", path)
-    entries: dict[str, tuple[str, str, list[Region]]] = {}
+    entries: dict[str, Entry] = {}
     for n, photo in enumerate(_listed(stored["photos"], f'{path}: "photos"'), start=1):
         photo = _with_keys(photo, {"file", "regions"}, {"split"}, where := f"{path}, photo {n}")
         file, split = photo["file"], photo.get("split", "train")
