@@ -44,6 +44,11 @@ def stream_squares(
             if good := {i: result for i, result in results.items() if isinstance(result, Tensor)}:
                 yield list(good), torch.stack(list(good.values()))
             bar.update(len(indices))
+    report_unreadable(photos, problems)
+
+
+def report_unreadable(photos: PhotoSet, problems: list[str]) -> None:
+    """One problem for each photo that was skipped: a warning, or an error if that is all."""
     if len(problems) == len(photos):
         raise ValueError(f"No photo of {photos.name} can be read. {' '.join(problems[:3])}")
     if problems:

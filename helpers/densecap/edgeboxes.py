@@ -13,6 +13,7 @@ from torch import Tensor
 from helpers.core.caches import Stored, cached
 from helpers.datasets.images import load_image
 from helpers.densecap.backbone import file_version
+from helpers.densecap.boxes import clip, rescale
 
 SIDE = 160  # larger pictures took longer and found no more of Flickr's training boxes
 MOST = 300
@@ -39,8 +40,7 @@ def edge_boxes(photo: Image.Image) -> tuple[Tensor, Tensor]:
     boxes = torch.tensor(np.array(found), dtype=torch.float32)
     boxes[:, :2] -= 1  # OpenCV keeps the MATLAB original's counting from 1
     boxes[:, 2:] += boxes[:, :2] + 1
-    size = torch.tensor(photo.size * 2)
-    boxes = (boxes * size / torch.tensor(small.size * 2)).clamp(min=0).minimum(size)
+    boxes = clip(rescale(boxes, small.size, photo.size), torch.tensor(photo.size))
     return boxes, torch.tensor(scores).flatten()
 
 

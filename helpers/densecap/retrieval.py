@@ -12,7 +12,7 @@ from helpers.core.caches import Stored, cached
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import Precision, device_of, precision_name
 from helpers.core.progress import progress
-from helpers.datasets.decoding import warn_of_skipped
+from helpers.datasets.decoding import report_unreadable
 from helpers.datasets.folders import PhotoSet
 from helpers.datasets.images import BadPhotoError, load_image
 from helpers.datasets.words import Vocabulary, plain
@@ -140,10 +140,7 @@ def index_photos(model: FCLN, photos: PhotoSet, precision: Precision = "fastest"
             except (BadPhotoError, FileNotFoundError) as error:
                 problems.append(str(error))
             bar.update()
-    if not regions:
-        raise ValueError(f"No photo of {photos.name} can be read. {' '.join(problems[:3])}")
-    if problems:
-        warn_of_skipped(problems)
+    report_unreadable(photos, problems)
     index = RegionIndex(
         model.language, model.vocabulary, photos.subset(regions), [*regions.values()]
     )

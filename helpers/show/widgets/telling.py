@@ -148,7 +148,7 @@ class Explainer(CaptionPanel):
 
     def draw(self) -> str:
         shown = self.said().worth_showing(most=8)
-        if self.memory.setdefault("listed", False) is False:
+        if "listed" not in self.memory:
             self.region.options = [(caption, n) for n, caption in enumerate(shown.captions)]
             self.region.value, self.memory["listed"] = 0, True
         phrase = shown.captions[self.region.value]
