@@ -10,6 +10,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
+from helpers.cli.classroom.copies import EDITION, edition_of
+
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -34,6 +36,7 @@ def save(path: Path) -> None:
             if output.get("name") == "stderr" or re.search(r"(^|[\s'\"(])/\w+/\w+", text):
                 sys.exit(f"{path.name} would store a warning or a path of this machine:\n{text}")
     notebook.metadata.language_info = {"name": "python"}
+    notebook.metadata[EDITION] = edition_of([cell.source for cell in notebook.cells])
     nbformat.write(notebook, path)
     seconds, size = time.perf_counter() - started, path.stat().st_size
     print(f"{path.name}: {seconds:.0f} s, {size / 1e3:.0f} kB", flush=True)

@@ -4,25 +4,62 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from helpers.convnet.loading import load_model
+    from helpers import show
+    from helpers.convnet.layers import activations
+    from helpers.convnet.loading import load_log, load_model, load_snapshots
+    from helpers.core.records import load_record
     from helpers.datasets.images import load_image
+    from helpers.datasets.scales import default_scale, example, lesson_photos, lesson_regions
     from helpers.densecap.loading import load_captioner
+    from helpers.exercises import check
     from helpers.probes.deconvnet import project
+    from helpers.probes.dependence import dependence
     from helpers.probes.occlusion import occlusion
+    from helpers.probes.top import top_activations
+    from helpers.show import widgets
 
-__all__ = ["load_captioner", "load_image", "load_model", "occlusion", "project"]
+__all__ = [
+    "activations",
+    "check",
+    "default_scale",
+    "dependence",
+    "example",
+    "lesson_photos",
+    "lesson_regions",
+    "load_captioner",
+    "load_image",
+    "load_log",
+    "load_model",
+    "load_record",
+    "load_snapshots",
+    "occlusion",
+    "project",
+    "show",
+    "top_activations",
+    "widgets",
+]
 
 _HOMES = {
-    "load_captioner": "helpers.densecap.loading",
-    "load_image": "helpers.datasets.images",
-    "load_model": "helpers.convnet.loading",
-    "occlusion": "helpers.probes.occlusion",
-    "project": "helpers.probes.deconvnet",
+    "convnet.layers": ("activations",),
+    "convnet.loading": ("load_log", "load_model", "load_snapshots"),
+    "core.records": ("load_record",),
+    "datasets.images": ("load_image",),
+    "datasets.scales": ("default_scale", "example", "lesson_photos", "lesson_regions"),
+    "densecap.loading": ("load_captioner",),
+    "exercises": ("check",),
+    "probes.deconvnet": ("project",),
+    "probes.dependence": ("dependence",),
+    "probes.occlusion": ("occlusion",),
+    "probes.top": ("top_activations",),
 }
+_MODULES = {"show": "helpers.show", "widgets": "helpers.show.widgets"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `seetell lab` and `seetell --help` do not wait for torch.
-    if name not in _HOMES:
-        raise AttributeError(f"module 'helpers' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    if name in _MODULES:
+        return import_module(_MODULES[name])
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"helpers.{home}"), name)
+    raise AttributeError(f"module 'helpers' has no attribute {name!r}")

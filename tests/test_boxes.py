@@ -11,8 +11,7 @@ from torchvision.ops import roi_align
 
 from helpers.densecap import boxes as B
 from helpers.densecap.configuration import COURSE_RECIPE, PAPER, PAPER_RECIPE
-from helpers.densecap.localization import ProposalHead, sample_regions
-from helpers.densecap.sampler import grid_lines, sample
+from helpers.densecap.localization import ProposalHead, grid_lines, sample, sample_regions
 
 
 def test_the_papers_twelve_anchors():
@@ -49,8 +48,8 @@ def test_nms_that_stops_early_equals_the_plain_loop(seed):
     for n in scores.argsort(descending=True).tolist():
         if (overlaps[n, kept] <= threshold).all():
             kept.append(n)
-    assert B.suppress(boxes, scores, threshold).tolist() == kept
-    assert B.suppress(boxes, scores, threshold, most).tolist() == kept[:most]
+    assert B.nms(boxes, scores, threshold).tolist() == kept
+    assert B.nms(boxes, scores, threshold, most).tolist() == kept[:most]
 
 
 @seeds
@@ -80,8 +79,8 @@ def test_the_training_sample(recipe):
     truth = torch.tensor([[[10.0, 10, 90, 90], [150, 150, 153, 153], [0, 0, 100, 100]]])
     known = torch.tensor([[True, True, False]])
     boxes = torch.cat([truth[0, :1] + torch.randn(400, 4), random_boxes(0, 600).float()])[None]
-    luck = torch.rand(1, 1000).index_fill(1, torch.arange(50), 0)
-    chosen = sample_regions(boxes, torch.zeros(1, 1000), luck, truth, known, recipe)
+    masks = (torch.arange(1000) >= 50)[None], known
+    chosen = sample_regions(boxes, torch.zeros(1, 1000), truth, recipe, masks=masks)
     index, positive = chosen.which[0], chosen.positive[0]
     assert len(index.unique()) == 256 and index.min() >= 50 and chosen.used.all()
     assert positive[:128].all() and not positive[128:].any() and chosen.truth.max() <= 1
@@ -91,7 +90,7 @@ def test_the_training_sample(recipe):
 
 def test_a_box_that_nothing_fits_still_gets_a_positive_and_few_candidates_are_not_repeated():
     boxes = torch.tensor([[[0.0, 0, 50, 50], [0, 0, 55, 55], [200, 200, 220, 220], [0, 0, 60, 60]]])
-    truth, known = torch.tensor([[[0.0, 0, 35, 35]]]), torch.tensor([[True]])
-    chosen = sample_regions(boxes, torch.zeros(1, 4), torch.rand(1, 4), truth, known, PAPER_RECIPE)
+    truth = torch.tensor([[[0.0, 0, 35, 35]]])
+    chosen = sample_regions(boxes, torch.zeros(1, 4), truth, PAPER_RECIPE)
     assert chosen.which[chosen.positive].tolist() == [0]
     assert chosen.which[chosen.used].tolist() == [0, 2]

@@ -17,6 +17,8 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from helpers.cli import main
+from helpers.cli.classroom.copies import EDITION
+from helpers.core.paths import lesson_paths
 from helpers.show import widgets
 
 CHROMIUM = os.environ.get("SEETELL_CHROMIUM") or shutil.which("chromium")
@@ -72,13 +74,6 @@ def test_every_widget_is_driven():
     assert set(PANELS) == set(widgets.__all__) - {"PhotoCanvas"}
 
 
-def test_copying_the_lessons_keeps_a_learners_edits():
-    assert main(["lab", "mine", "--copy-only"]) == 0
-    (first := Path("mine/00_start_here.ipynb")).write_text("my notes")
-    assert main(["lab", "mine", "--copy-only"]) == 0
-    assert first.read_text() == "my notes" and len(list(Path("mine").iterdir())) == 17
-
-
 @pytest.fixture
 def lab(tmp_path, described):
     """The address of a server, its token, and a function that writes its first lesson."""
@@ -87,6 +82,7 @@ def lab(tmp_path, described):
     def write(code):
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        notebook.metadata[EDITION] = nbformat.read(lesson_paths()[0], 4).metadata[EDITION]
         nbformat.write(notebook, "lessons/00_start_here.ipynb")
 
     write("")
@@ -196,6 +192,19 @@ def drag(panel, start, end):
     mouse.up()
 
 
+def lit_together(within):
+    """Pointing at a phrase lights its box alone, and pointing at a box its phrase."""
+    topmost = within.locator(".seetell-regions span").last
+    n = int(topmost.get_attribute("data-n"))
+    phrases, boxes = within.locator(".seetell-regions li"), within.locator(".seetell-regions span")
+    for pointed, partners in ((phrases.nth(n), boxes), (topmost, phrases)):
+        pointed.hover()
+        shown = partners.evaluate_all(
+            "all => all.map(e => [e.dataset.n, getComputedStyle(e).opacity])"
+        )
+        assert len(shown) > 3 and [int(k) for k, opacity in shown if opacity == "1"] == [n]
+
+
 def outline(panel):
     box = panel.locator(".seetell-canvas rect")
     return [int(box.get_attribute(key)) for key in ("x", "y", "width", "height")]
@@ -260,6 +269,8 @@ def test_clicking_dragging_drawing_typing_and_awkward_uploads(opened):
     drag(captioner, (90, 103), (156, 182))
     expect(captioner).to_contain_text(re.compile("Your box: “[a-z ]*dog"))
 
+    lit_together(captioner)
+
     searcher.get_by_label("find").fill("a <b>brwon</b> dog")
     page.keyboard.press("Enter")
     expect(searcher).to_contain_text("does not know 'brwon'. Near: brown")
@@ -277,3 +288,16 @@ def test_clicking_dragging_drawing_typing_and_awkward_uploads(opened):
         expect(projector).to_contain_text(words)
     expect(occluder.get_by_label("photo", exact=True)).to_contain_text("my_photos/large.bmp")
     assert Path("lessons/my_photos/large.bmp").read_bytes() == Path("large.bmp").read_bytes()
+
+
+@pytest.mark.browser
+@in_a_browser
+def test_the_page_of_captions_links_phrases_to_boxes_and_fits_a_phone():
+    bundled("pool-players").save("a.jpg")
+    assert main(["caption", "a.jpg", "--html", "page.html"]) == 0
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
+        page.goto(Path("page.html").resolve().as_uri())
+        lit_together(page)
+        page.set_viewport_size({"width": 390, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -116,7 +116,7 @@ def test_search_scores_are_the_models_probabilities(fcln, album):
     index = index_photos(fcln, photos, "float32")
     found = searchable(fcln, photos.paths[0], "float32")
     words = encoded(["a black dog"] * len(found.codes), fcln.vocabulary, 9)
-    expected = found.scores.sigmoid().log() - fcln.language.surprise(found.codes, words).sum(1)
+    expected = found.scores.sigmoid().log() - fcln.language.nll(found.codes, words).sum(1)
     assert_close(index.region_scores("a black dog")[: len(words)], expected, atol=0.02, rtol=0)
     (hit,) = index.search("A black dog!", top=1)
     assert hit.path == photos.paths[0] and iou(torch.tensor([hit.box]), torch.tensor([DOG])) > 0.5
@@ -154,7 +154,7 @@ def test_probing_a_word(fcln):
     word = Word(fcln, photo, DOG, "a black dog", "dog")
     with fcln.using():
         codes = fcln.read(fcln.look(photo), torch.tensor([DOG]).float()).codes
-        expected = (-fcln.language.surprise(codes, word.numbers[None])[:, -1]).exp()
+        expected = (-fcln.language.nll(codes, word.numbers[None])[:, -1]).exp()
     assert_close(word.probability(), expected, atol=1e-4, rtol=0)
 
     drops, covered = word.occluded(80, 80, "float32"), word.x.clone()

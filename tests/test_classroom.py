@@ -8,8 +8,9 @@ import nbformat
 import pytest
 from bs4 import BeautifulSoup
 
-from helpers.classroom import marking
 from helpers.cli import main
+from helpers.cli.classroom import marking
+from helpers.cli.classroom.copies import EDITION
 from helpers.convnet import pretrained
 from helpers.core.paths import lesson_paths
 
@@ -111,3 +112,26 @@ def test_fetching_for_a_room(monkeypatch, capsys):
 )
 def test_mistakes_get_a_message(arguments, capsys):
     assert main(arguments) == 1 and capsys.readouterr().err.startswith("seetell: The")
+
+
+def test_copies_of_another_release_are_named_and_never_replaced(capsys):
+    def copy():
+        assert main(["lab", "mine", "--copy-only"]) == 0
+        return capsys.readouterr().out, {p.name: p.read_bytes() for p in Path("mine").iterdir()}
+
+    copy()
+    edited, old, ruined = (Path("mine", path.name) for path in lesson_paths()[:3])
+    notebook = nbformat.read(edited, 4)
+    notebook.cells[1].source = "my_answer = 1"
+    nbformat.write(notebook, edited)
+    del notebook.metadata[EDITION]  # as releases 0.1 and 0.2 wrote them
+    nbformat.write(notebook, old)
+    ruined.write_text("my notes")
+    before = {path.name: path.read_bytes() for path in (edited, old, ruined)}
+    said, files = copy()
+    assert before.items() <= files.items() and len(files) == len(lesson_paths()) + 2
+    assert old.name in said and ruined.name in said and edited.name not in said
+    (new,) = Path("mine").glob("01_*.new-*.ipynb")
+    assert new.name in said and new.read_bytes() == lesson_paths()[1].read_bytes()
+    new.write_text(new.read_text(encoding="utf-8").replace("ZFNet", "my net"), encoding="utf-8")
+    assert b"my net" in copy()[1][new.name]

@@ -90,7 +90,7 @@ def test_a_training_step_never_waits_for_the_gpu(classes, described, precision):
         torch.cuda.set_sync_debug_mode(mode)
         try:
             x = augment(squares, zfnet.model.preprocessing, QUICK)
-            losses = zfnet.step(x, labels) + fcln.step(batch)
+            losses = zfnet.step((x, labels)) + fcln.step(batch)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert losses.isfinite().all()

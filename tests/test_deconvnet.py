@@ -10,8 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from helpers import project
-from helpers.probes.chain import chain
-from helpers.probes.deconvnet import METHODS, project_fields
+from helpers.convnet.layers import chain
+from helpers.probes.deconvnet import METHODS
+from helpers.probes.fast.patches import project_fields
 from helpers.probes.fields import crop, map_shapes, receptive_field
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Captum's, about its hooks

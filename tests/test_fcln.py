@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import BRIEF, SMALL, bundled
+from conftest import BRIEF, NAMING, SMALL, bundled
 from torch.testing import assert_close
 
 from helpers import load_captioner, load_model
@@ -17,17 +17,16 @@ from helpers.datasets.annotations import load_regions
 from helpers.datasets.words import END, PADDING, UNKNOWN, Vocabulary
 from helpers.densecap.batches import View
 from helpers.densecap.configuration import PAPER, PAPER_RECIPE
-from helpers.densecap.fcln import FCLN
+from helpers.densecap.fcln import FCLN, LOSSES, total_loss
 from helpers.densecap.language import LanguageModel
 from helpers.densecap.loading import save_captioner
-from helpers.densecap.losses import LOSSES, total_loss
 from helpers.densecap.runs import train
 from helpers.densecap.training import Trainer
 
 
-@pytest.fixture
-def trainer(described):
-    return Trainer(load_regions(described), SMALL, BRIEF, precision="float32")
+@pytest.fixture(params=[SMALL, NAMING], ids=["flickr", "naming"])
+def trainer(described, request):
+    return Trainer(load_regions(described), request.param, BRIEF, precision="float32")
 
 
 def views(trainer):
@@ -79,7 +78,7 @@ def test_a_photo_with_nothing_to_find_has_a_finite_loss(trainer, recipe, boxes):
 def test_a_mirrored_view_mirrors_pixels_and_boxes_alike(described):
     trainer = Trainer(load_regions(described), SMALL, replace(BRIEF, finetune_after=0))
     plain, flipped = (trainer.batch([View(trainer.photos[0], 96, flip)]) for flip in (False, True))
-    assert torch.equal(plain.inputs.flip(3), flipped.inputs)
+    assert torch.equal(plain.pixels.flip(3), flipped.pixels)
     assert_close(plain.sizes[0, 0] - plain.boxes[..., 2], flipped.boxes[..., 0])
 
 
@@ -92,7 +91,7 @@ def test_stepping_equals_the_whole_lstm_and_a_wide_beam_finds_the_best_caption(s
     ]
     words, totals = language.decode(codes, max_words=3, beam=40)
     for code, found, total in zip(codes, words, totals, strict=True):
-        scores = -language.surprise(code.expand(len(options), -1), torch.tensor(options)).sum(1)
+        scores = -language.nll(code.expand(len(options), -1), torch.tensor(options)).sum(1)
         assert_close(total, scores.max())
         assert [w for w in found.tolist() if w] == [w for w in options[scores.argmax()] if w > 0]
     assert (language.decode(codes, 3)[1] <= totals + 1e-6).all()
@@ -105,6 +104,21 @@ def test_a_decoder_that_never_ends_or_says_nothing_known(beam):
         language.output.bias.data[[END, UNKNOWN]] = torch.tensor([end, 50.0])
         words, _ = language.decode(torch.randn(3, 6), 4, beam)
         assert ((words > UNKNOWN).sum(1) == length).all() and not (words == UNKNOWN).any()
+
+
+@pytest.mark.parametrize("beam", [1, 4])
+def test_a_word_that_may_come_once_does_not_come_twice(beam):
+    language, once = LanguageModel(6, 8, 6), torch.tensor([False, False, False, True, True, True])
+    language.output.bias.data = torch.tensor([-99.0, 0, 0, 30, 20, -50])
+    assert language.decode(torch.randn(1, 6), 4, beam)[0].tolist() == [[3, 3, 3, 3]]
+    assert sorted(language.decode(torch.randn(1, 6), 4, beam, once)[0][0].tolist()) == [2, 2, 3, 4]
+
+
+def test_the_namer_asks_vgg_about_each_box(vgg, fcln):
+    block = torch.rand(1, 512, 14, 14)
+    fc7, shares = fcln.namer.classify(block, torch.tensor([[[8.0, 8, 216, 216]]]))
+    assert_close(fc7[0], vgg[-9:-1](block), atol=1e-3, rtol=1e-3)
+    assert_close(shares[0], vgg[-9:](block).softmax(1), atol=1e-4, rtol=1e-3)
 
 
 def test_it_learns_its_photos(described):

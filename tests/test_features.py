@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from helpers import load_image, project
 from helpers.cli import main
-from helpers.convnet.classifier import Classifier
+from helpers.convnet.layers import stream
 from helpers.convnet.loading import load_snapshots
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.records import load_record
@@ -54,7 +54,7 @@ def test_the_cache_serves_only_the_same_weights_and_photos(zfnet, classes, monke
 
     first, louder = values(zfnet), copy.deepcopy(zfnet)
     with monkeypatch.context() as patch:
-        patch.setattr(Classifier, "stream", None)
+        patch.setattr("helpers.probes.top.stream", None)
         assert torch.equal(values(zfnet), first)
     for weight in louder.conv1.parameters():
         weight.data *= 2
@@ -146,7 +146,7 @@ def test_alignment_undoes_a_turn_and_twins_correspond_perfectly(zfnet):
 
 def test_streaming_gives_each_layers_own_output(zfnet, church):
     for layers in (["pool1", "relu2", "pool5"], ["relu1", "norm2", "relu7"]):
-        for name, output in zfnet.stream(church, layers):
+        for name, output in stream(zfnet, church, layers):
             torch.testing.assert_close(output, zfnet.up_to(name)(church))
 
 

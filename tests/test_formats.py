@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from helpers import load_captioner, load_model
-from helpers.convnet.loading import as_tuples, save_model
+from helpers.convnet.loading import save_model
 from helpers.convnet.recipe import Recipe
 from helpers.convnet.runs import train
 from helpers.convnet.training import Trainer
@@ -19,6 +19,7 @@ from helpers.core.checkpoints import load_tensors, save_tensors
 from helpers.core.files import FORMATS
 from helpers.core.paths import shipped
 from helpers.core.records import load_record
+from helpers.core.settings import as_tuples
 from helpers.datasets.annotations import load_regions
 from helpers.datasets.folders import class_folder
 from helpers.densecap.configuration import Configuration

@@ -7,6 +7,7 @@ import nbformat
 import pytest
 import torch
 
+from helpers.cli.classroom.copies import EDITION, edition_of
 from helpers.core.paths import shipped
 from helpers.exercises import EXERCISES, check
 from helpers.exercises.checking import UNTRIED, Function
@@ -71,6 +72,7 @@ def test_a_lesson_is_stored_whole_and_its_links_lead_somewhere(name):
     cells = LESSONS[name].cells
     code = [cell for cell in cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    assert LESSONS[name].metadata[EDITION] == edition_of([cell.source for cell in cells])
     assert sum("SCALE = default_scale()" in cell.source for cell in code) == 1
     kinds = [kind for cell in code for output in cell.outputs for kind in output.get("data", {})]
     assert sum(kind.startswith("image/") for kind in kinds) >= 3

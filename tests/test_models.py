@@ -6,15 +6,14 @@ from conftest import bundled
 from torch import nn
 from torch.testing import assert_close
 
-from helpers.convnet.ablation import TABLE_2
 from helpers.convnet.contrast import contrast_norm
 from helpers.convnet.loading import load_log, load_snapshots
-from helpers.convnet.pretrained import imagenet_classes
 from helpers.convnet.zfnet import PAPER, ZFNet
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import pick_device
 from helpers.datasets.bundled import credits
-from helpers.datasets.folders import IMAGENETTE
+from helpers.datasets.folders import IMAGENETTE, imagenet_classes
+from helpers.experiments.ablation import TABLE_2
 from helpers.probes.fields import summarise
 from helpers.probes.filters import beyond_nyquist, dead_filters
 

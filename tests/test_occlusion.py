@@ -9,22 +9,16 @@ from torch import nn
 from torch.testing import assert_close
 
 from helpers import occlusion
-from helpers.probes import windows
 from helpers.probes.dependence import dependence
-from helpers.probes.winograd import FullConvolution
+from helpers.probes.fast import windows
+from helpers.probes.fast.winograd import FullConvolution
+from helpers.probes.occlusion import plain_occlusion
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding")
 
 
-@torch.no_grad()
 def plain(function, x, size, stride):
-    def covered(top, left):
-        copy = x.clone()
-        copy[..., top : top + size, left : left + size] = 0
-        return copy
-
-    tops, lefts = (range(0, side - size + 1, stride) for side in x.shape[2:])
-    return torch.stack([function(torch.cat([covered(t, n) for n in lefts])) for t in tops]).float()
+    return plain_occlusion(function, x, size, stride).float()
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -11,11 +11,11 @@ from helpers.convnet.recipe import COURSE_RECIPE, PAPER_RECIPE
 from helpers.convnet.training import renormalise
 from helpers.convnet.zfnet import ZFNet
 from helpers.core import device
-from helpers.core.together import ahead
+from helpers.core.device import prefetch
 from helpers.datasets.annotations import load_regions
 from helpers.densecap import configuration as dense
 from helpers.densecap.batches import View
-from helpers.densecap.losses import total_loss
+from helpers.densecap.fcln import total_loss
 from helpers.densecap.training import Trainer
 
 META = torch.device("meta")
@@ -51,6 +51,6 @@ def test_bfloat16_is_never_emulated(monkeypatch):
 
 
 def test_batches_made_ahead_come_in_order_and_errors_surface():
-    assert list(ahead(lambda n: 2 * n, range(50), META)) == list(range(0, 100, 2))
+    assert list(prefetch(lambda n: 2 * n, range(50), META)) == list(range(0, 100, 2))
     with pytest.raises(ZeroDivisionError):
-        list(ahead(lambda n: 1 / n, range(-20, 20), META))
+        list(prefetch(lambda n: 1 / n, range(-20, 20), META))

@@ -99,7 +99,7 @@ def python(code, *arguments):
 CAPPED = """
 import resource, torch
 from helpers import load_captioner, load_image, load_model, occlusion
-from helpers.densecap.boxes import suppress
+from helpers.densecap.boxes import nms
 torch.set_num_threads(1)
 zfnet, fcln = load_model(), load_captioner()
 photo = load_image("small.jpg")

@@ -19,8 +19,8 @@ from helpers.convnet.loading import save_model
 from helpers.convnet.transfer import Protocol, fit_classifier, transfer, transfer_to_voc
 from helpers.core.records import load_record
 from helpers.datasets.folders import PhotoSet, class_folder, photo_folder
-from helpers.datasets.overlap import closest_pairs
 from helpers.datasets.voc import voc_split
+from helpers.experiments.overlap import closest_pairs
 
 
 def named(counts):

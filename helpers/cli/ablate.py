@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from helpers.cli.options import add_run_options, positive
-from helpers.convnet.ablation import ablate
 from helpers.convnet.recipe import COURSE_RECIPE, PAPER_RECIPE
 from helpers.convnet.training import Trainer
 from helpers.convnet.zfnet import Architecture
 from helpers.core.files import fingerprint
 from helpers.datasets.folders import train_and_val
 from helpers.datasets.sources import locate
+from helpers.experiments.ablation import ablate
 
 
 def add_arguments(parser: ArgumentParser) -> None:

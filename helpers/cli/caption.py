@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--draw", metavar="FOLDER", help="write each photo there with its boxes and phrases")
     add("--html", metavar="FILE", help="write one page that holds all the drawn photos")
     add("--model", default="fcln", help="fcln (default), a checkpoint or a run's folder")
-    add("--regions", type=positive, default=8, help="draw at most this many (default: 8)")
+    add("--regions", type=positive, default=12, help="draw at most this many (default: 12)")
     add("--threshold", type=float, help="draw confidences from this, 0 to 1 (default: the model's)")
     add("--proposals", type=positive, help="how many boxes to consider (default: the model's)")
     add("--beam", type=positive, default=1, help="1 (default) is greedy decoding")
@@ -98,7 +98,9 @@ def run(options: Namespace) -> None:
 
         with writing(options.html) as scratch:
             about = f"By {model.name}, which was trained on {model.about()}."
-            scratch.write_text(page(figures, about), encoding="utf-8", errors="replace")
+            scratch.write_text(
+                page(figures, about, options.regions), encoding="utf-8", errors="replace"
+            )
     print(
         "Wrote", ", ".join(str(path) for path in (options.out, options.draw, options.html) if path)
     )
@@ -109,11 +111,10 @@ def _draw(name: str, photo: Image.Image, shown: Regions, options: Namespace) -> 
     from helpers.show.boxes import draw_regions
     from helpers.show.gallery import figure
 
-    picture = draw_regions(photo, shown, DRAWN_SIDE)
     if options.draw:
         with writing(Path(options.draw, name + DRAWN)) as scratch:
-            picture.save(scratch, "JPEG", quality=90)
-    return figure(name, picture, shown) if options.html else ""
+            draw_regions(photo, shown, DRAWN_SIDE).save(scratch, "JPEG", quality=90)
+    return figure(name, photo, shown, DRAWN_SIDE) if options.html else ""
 
 
 def _refuse_to_overwrite(options: Namespace) -> None:

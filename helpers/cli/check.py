@@ -79,7 +79,7 @@ def run(options: Namespace | None = None) -> int:
 
 
 def _mark(folder: Path, out: str | None) -> int:
-    from helpers.classroom.marking import mark, save_marks
+    from helpers.cli.classroom.marking import mark, save_marks
 
     found = (path.relative_to(folder) for path in sorted(folder.rglob("*.ipynb")))
     names = [name for name in found if all(is_visible(Path(part)) for part in name.parts)]

@@ -12,10 +12,8 @@ import numpy as np
 import torch
 
 from helpers.cli.options import add_run_options, new_run_folder, positive
-from helpers.core.checkpoints import weights_fingerprint
-from helpers.core.device import describe_hardware, pick_device, precision_name
 from helpers.core.progress import progress
-from helpers.core.records import Record, check_place
+from helpers.core.records import Record, check_place, make_record
 from helpers.datasets.annotations import load_regions, splits_of
 from helpers.datasets.images import load_image
 from helpers.datasets.regions import RegionSet
@@ -24,12 +22,12 @@ from helpers.densecap.loading import load_captioner
 from helpers.densecap.meteor import SCORES, Scorer, scorer, word_score
 from helpers.densecap.metric import Evaluation, agreement, evaluate
 from helpers.densecap.results import Regions, load_results
-from helpers.densecap.tables import Contest
+from helpers.experiments.densecap_tables import Contest
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", help="a folder of described regions, or flickr-entities, visual-genome, bundled")
+    add("data", help="a folder of described regions, or a set's name, such as dense-labels")
     add("--model", nargs="+", default=[], help="fcln (default), checkpoints or runs' folders")
     add("--results", nargs="+", default=[], metavar="FILE", help="score these results.json")
     add("--split", choices=("train", "val", "test", "all"), help="default: val if there is one")
@@ -72,16 +70,16 @@ def run(options: Namespace) -> None:
             _add_results(options.results, photos, said)
         rows = _rows(said, photos, score, models)
 
-    device = pick_device(options.device)
-    record = Record(
+    record = make_record(
         f"table-{options.table}" if options.table else "evaluation",
         {"rows": rows},
-        {"language_score": options.score, "precision": precision_name(options.precision, device)},
+        {"language_score": options.score},
         photos.describe(options.note),
-        describe_hardware(device),
-        options.seed,
-        {name: weights_fingerprint(model) for name, model in models.items()},
         options.command,
+        models,
+        options.device,
+        options.precision,
+        options.seed,
     )
     record.save(out := options.out or new_run_folder("evaluate") / "evaluation.json")
     print(json.dumps({**rows[0], "rows": rows}) if options.json else _text(record, photos))
@@ -142,7 +140,7 @@ def _rows(
 def _text(record: Record, photos: RegionSet) -> str:
     rows = record.results["rows"]
     if record.kind != "evaluation":
-        from helpers.show.describing import table_one, table_two
+        from helpers.show.captioning import table_one, table_two
 
         return repr(table_one(record) if record.kind == "table-1" else table_two(rows, f"{photos}"))
     lines = [f"{photos}. With {SCORES[record.settings['language_score']]}:"]

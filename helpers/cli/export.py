@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nbformat
 
-from helpers.classroom.editions import EDITIONS, contents, run_for_print
+from helpers.cli.classroom.editions import EDITIONS, contents, run_for_print
 from helpers.cli.options import new_run_folder
 from helpers.core.files import writing
 from helpers.core.paths import lesson_paths, shipped

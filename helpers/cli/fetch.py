@@ -6,9 +6,10 @@ from pathlib import Path
 
 from helpers.convnet.pretrained import HUB_MODELS, hub_weights, share_weights
 from helpers.core.paths import data_root
+from helpers.datasets.dense import DENSE_SETS, fetch_dense
 from helpers.datasets.sources import SOURCES, fetch
 
-NAMES = [*HUB_MODELS, *(name for name, source in SOURCES.items() if source.url)]
+NAMES = [*HUB_MODELS, *(name for name, source in SOURCES.items() if source.url), *DENSE_SETS]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,7 +25,10 @@ def run(options: Namespace) -> None:
             raise ValueError(f"{name} cannot be downloaded. {how}.")
     root = Path(options.to).expanduser() if options.to else data_root()
     for name in options.names or ["vgg16"]:
-        if name not in HUB_MODELS:
+        if name in DENSE_SETS:
+            print("These photos keep their owners' terms: non-commercial research and education.")
+            place = fetch_dense(name, root)
+        elif name not in HUB_MODELS:
             place = fetch(SOURCES[name], root)
         elif options.to or os.environ.get("SEETELL_DATA"):
             place = share_weights(name, root)

@@ -1,17 +1,14 @@
 """seetell lab"""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from helpers.core.files import writing
-from helpers.core.paths import in_checkout, lesson_paths, shipped
-
-FIRST_LESSON = "00_start_here.ipynb"
+from helpers.cli.classroom.copies import copy_lessons
+from helpers.core.paths import in_checkout, shipped
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,22 +20,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--port", type=int)
 
 
-def copy_lessons(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for lesson in lesson_paths():
-        if not (folder / lesson.name).exists():
-            with writing(folder / lesson.name) as scratch:
-                shutil.copyfile(lesson, scratch)
-
-
 def run(options: Namespace) -> int:
     folder = Path(options.folder or (shipped("notebooks") if in_checkout() else "see-and-tell"))
-    copy_lessons(folder := folder.expanduser())
+    current, older = copy_lessons(folder := folder.expanduser())
+    if older:
+        print("These are from another release, and may not run. They are left as they are:")
+        for path in older:
+            new = next(copy for copy in current if copy.name.startswith(f"{path.stem}."))
+            print(f"  {path.name}: today's is {new.name}")
     print(f"The lessons are in {folder}", flush=True)
     if options.copy_only:
         return 0
-    command = [sys.executable, "-m", "jupyterlab", FIRST_LESSON, "--ip=localhost"]
-    command += [f"--LabApp.default_url=/lab/tree/{FIRST_LESSON}"]
+    command = [sys.executable, "-m", "jupyterlab", current[0].name, "--ip=localhost"]
+    command += [f"--LabApp.default_url=/lab/tree/{current[0].name}"]
     command += ["--no-browser"] * options.no_browser
     command += [f"--port={options.port}"] * bool(options.port)
     command += ["--allow-root"] * (hasattr(os, "geteuid") and os.geteuid() == 0)  # in a container

@@ -5,11 +5,10 @@ from argparse import ArgumentParser, Namespace
 import torch
 
 from helpers.cli.options import add_note, new_run_folder
-from helpers.core.device import describe_hardware
-from helpers.core.records import Record
+from helpers.core.records import make_record
 from helpers.datasets.folders import photo_folder
-from helpers.datasets.overlap import closest_pairs
 from helpers.datasets.sources import locate
+from helpers.experiments.overlap import closest_pairs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,13 +22,13 @@ def run(options: Namespace) -> None:
     first, second = (photo_folder(*locate(data)) for data in (options.first, options.second))
     pairs = closest_pairs(first, second)
     counts = torch.tensor([pair[0] for pair in pairs]).clamp(0, 1).histc(50, 0, 1).long().tolist()
-    Record(
+    make_record(
         "overlap",
         {"closest": pairs[:50], "histogram": counts},
         {"against": second.describe(), "thumbnail": "32×32 grey"},
         first.describe(options.note),
-        describe_hardware(torch.device("cpu")),
-        command=options.command,
+        options.command,
+        device="cpu",
     ).save(out := options.out or new_run_folder("overlap") / "overlap.json")
     for correlation, ours, theirs in pairs[:10]:
         print(f"{correlation:.3f}  {ours}  {theirs}")

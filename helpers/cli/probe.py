@@ -6,9 +6,8 @@ from typing import Any
 from helpers.cli.options import add_run_options, new_run_folder, positive
 from helpers.convnet.classifier import Classifier
 from helpers.convnet.loading import load_model, load_snapshots
-from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import describe_hardware, device_of, precision_name
-from helpers.core.records import Record
+from helpers.core.records import make_record
 from helpers.datasets.decoding import stream_squares
 from helpers.datasets.folders import PhotoSet, photo_folder
 from helpers.datasets.sources import locate
@@ -57,9 +56,16 @@ def run(options: Namespace) -> None:
         results = {"epochs": list(snapshots), "nearness": nearness(snapshots, photos)}
     else:
         results = _occlude_each(model, photos, options.classes or [None] * len(photos))
-    weights, settings = {model.name: weights_fingerprint(model)}, {"precision": precision}
-    Record(
-        options.what, results, settings, data, hardware, options.seed, weights, options.command
+    make_record(
+        options.what,
+        results,
+        {},
+        data,
+        options.command,
+        {model.name: model},
+        options.device,
+        options.precision,
+        options.seed,
     ).save(out := options.out or new_run_folder(options.what) / f"{options.what}.json")
     print(f"The record is {out}")
 

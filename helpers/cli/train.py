@@ -4,7 +4,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
 from helpers.cli import train_fcln, train_zfnet
 from helpers.cli.options import add_run_options, positive
-from helpers.core.together import joined
+from helpers.core.distributed import process_group
 from helpers.datasets.annotations import has_regions
 
 SHARED = {
@@ -24,7 +24,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--name", help="what figures call this model (default: its folder's name)")
     nets = [*train_zfnet.NETS, *train_fcln.NETS]
     add("--net", choices=nets, help="default: the course ZFNet, or fcln for a folder of regions")
-    add("--recipe", choices=("course", "paper"), help="default: paper for fcln-paper, else course")
+    words = (
+        "default: an FCLN's own; for a ZFNet course, or modern from 100 classes or with a teacher"
+    )
+    add("--recipe", choices=sorted({*train_zfnet.RECIPES, *train_fcln.RECIPES}), help=words)
     add("--size", type=positive, help="the input's side in pixels; for an FCLN, its longer side")
     for name, kind in SHARED.items():
         values = [getattr(side.RECIPES["course"], name) for side in (train_zfnet, train_fcln)]
@@ -38,6 +41,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         add("--units", type=int, nargs=2, metavar="N", help="widths of layers 6-7"),
         add("--fit", choices=("crop", "squash"), help="how to square a photo (default: crop)"),
         add("--max-rms", type=float, help="filters are scaled back to this (default: 0.1)"),
+        add("--teacher", metavar="NAME", help="learn from this too: timm/resnet50.a1_in1k, say"),
+        add("--unlabelled", metavar="FOLDER", help="more photos, for the teacher to speak of"),
     ]
     add = parser.add_argument_group("for an FCLN").add_argument
     fcln = [
@@ -67,5 +72,7 @@ def run(options: Namespace) -> None:
     side, other = (train_fcln, "a ZFNet") if "fcln" in options.net else (train_zfnet, "an FCLN")
     if stray := [flag.option_strings[0] for flag in options.only[other] if flag.dest in given]:
         raise ValueError(f"{stray[0]} is for {other}, and --net is {options.net}.")
-    with joined(options.device) as options.device:
+    if options.recipe and options.recipe not in side.RECIPES:
+        raise ValueError(f"--recipe {options.recipe} is for {other}, and --net is {options.net}.")
+    with process_group(options.device) as options.device:
         side.run(options, given)

@@ -5,15 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from helpers.cli.options import overridden
+from helpers.core.distributed import is_rank_zero
 from helpers.core.runs import folder_for
-from helpers.core.together import leads
-from helpers.datasets.annotations import load_regions
-from helpers.densecap.configuration import COURSE, COURSE_RECIPE, PAPER, PAPER_RECIPE
+from helpers.datasets.annotations import load_regions, splits_of
+from helpers.densecap.configuration import (
+    COURSE,
+    COURSE_RECIPE,
+    FLICKR,
+    FLICKR_RECIPE,
+    PAPER,
+    PAPER_RECIPE,
+)
 from helpers.densecap.runs import train
 from helpers.densecap.training import Trainer
 
-NETS = {"fcln": (COURSE, "course"), "fcln-paper": (PAPER, "paper")}
-RECIPES = {"course": COURSE_RECIPE, "paper": PAPER_RECIPE}
+NETS = {
+    "fcln": (COURSE, "course"),
+    "fcln-flickr": (FLICKR, "flickr"),
+    "fcln-paper": (PAPER, "paper"),
+}
+RECIPES = {"course": COURSE_RECIPE, "flickr": FLICKR_RECIPE, "paper": PAPER_RECIPE}
 
 
 def run(options: Namespace, given: dict[str, Any]) -> None:
@@ -22,12 +33,16 @@ def run(options: Namespace, given: dict[str, Any]) -> None:
 
     configuration, recipe = overridden(configuration, given), overridden(recipe, given)
     photos = load_regions(options.data, options.split or "train")
+    # A set that keeps a test split for reporting means its val split for tuning.
+    tunes = (options.recipe or usual) == "course" and not {"held_out", "split"} & set(given)
+    has_both = tunes and {"val", "test"} <= set(splits_of(options.data))
+    val = load_regions(options.data, "val") if has_both else None
     trainer = Trainer(
-        photos, configuration, recipe, options.seed, options.precision, options.device
+        photos, configuration, recipe, options.seed, options.precision, options.device, val=val
     )
     folder = options.out or folder_for(trainer, "fcln")
     trainer.model.name = options.name or f"FCLN {Path(folder).resolve().name}"
-    if leads():
+    if is_rank_zero():
         words, aside = len(trainer.model.vocabulary), len(trainer.held_out)
         print(
             f"{photos}\n{words:,} words, {aside} photos set aside. The run is in {folder}",
@@ -42,6 +57,6 @@ def run(options: Namespace, given: dict[str, Any]) -> None:
         print(f"epoch {line['epoch']}/{recipe.epochs}: {', '.join(parts)}", flush=True)
 
     results = train(trainer, folder, report, options.command, options.note).results
-    if leads():
+    if is_rank_zero():
         print(f"On its own training photos: mAP (word score) {results['train']['map']:.1f}")
         print(f"Open it with load_captioner({str(folder)!r}).")

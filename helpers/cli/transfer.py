@@ -13,15 +13,14 @@ from typing import Any
 
 from helpers.cli.options import add_run_options, new_run_folder, positive
 from helpers.convnet.loading import load_model, save_model
-from helpers.convnet.tables import SCRATCH_FOLDS, Cell, paper_cells, table_rows
 from helpers.convnet.transfer import Protocol, fit_classifier, scratch_settings, transfer_to_voc
 from helpers.core.checkpoints import weights_fingerprint
-from helpers.core.device import describe_hardware, pick_device, precision_name
 from helpers.core.files import writing
-from helpers.core.records import Record
+from helpers.core.records import make_record
 from helpers.datasets.folders import PhotoSet, train_and_val
 from helpers.datasets.sources import locate
 from helpers.datasets.voc import is_voc, voc_split
+from helpers.experiments.transfer import SCRATCH_FOLDS, Cell, paper_cells, table_rows
 
 Rows = list[dict[str, Any]]
 
@@ -135,21 +134,20 @@ def _voc_rows(folder: Path, options: Namespace) -> Rows:
 
 
 def _write(rows: Rows, photos: PhotoSet, stem: Path, options: Namespace) -> None:
-    device = pick_device(options.device)
     settings = {
         "classes": len(photos.class_names),
         "test_per_class": options.test_per_class,
-        "precision": precision_name(options.precision, device),
     } | ({"scratch": scratch_settings()} if "scratch" in options.model else {})
-    Record(
+    make_record(
         "transfer",
         {"rows": rows},
         settings,
         photos.describe(options.note),
-        describe_hardware(device),
-        options.seed,
-        {row["model"]: row["weights"] for row in rows},
         options.command,
+        {row["model"]: row["weights"] for row in rows},
+        options.device,
+        options.precision,
+        options.seed,
     ).save(f"{stem}.json")
     flat = [
         {key: value for key, value in row.items() if not isinstance(value, list)}

@@ -55,12 +55,14 @@ def cut_by_sampling(squares: Tensor, crops: Tensor, size: int) -> Tensor:
     return pieces.permute(0, 2, 3, 1)
 
 
-def crop_inputs(squares: Tensor, crops: Tensor, preprocessing: Preprocessing) -> Tensor:
+def crop_inputs(
+    squares: Tensor, crops: Tensor, preprocessing: Preprocessing, size: int = 0
+) -> Tensor:
     """The network's input for these crops: N×S×S×3 uint8 -> N×3×size×size."""
-    mean = preprocessing.mean_image
+    mean, size = preprocessing.mean_image, size or preprocessing.size
     if mean is not None:
-        mean = cut(send(mean, squares.device).expand_as(squares), crops, preprocessing.size)
-    return preprocessing.normalise(cut(squares, crops, preprocessing.size), mean)
+        mean = cut(send(mean, squares.device).expand_as(squares), crops, size)
+    return preprocessing.normalise(cut(squares, crops, size), mean)
 
 
 def augment(squares: Tensor, preprocessing: Preprocessing, recipe: Recipe) -> Tensor:
@@ -70,9 +72,13 @@ def augment(squares: Tensor, preprocessing: Preprocessing, recipe: Recipe) -> Te
         crops = ten_crops(preprocessing)[torch.randint(10, (count,))]
     else:
         crops = random_crops(count, preprocessing.resize)
-    x = crop_inputs(squares, crops, preprocessing)
-    if recipe.colour_jitter:
-        contrast, brightness = send(recipe.colour_jitter * (2 * torch.rand(2, count) - 1), x.device)
+    return jitter(crop_inputs(squares, crops, preprocessing), preprocessing, recipe.colour_jitter)
+
+
+def jitter(x: Tensor, preprocessing: Preprocessing, amount: float) -> Tensor:
+    """Change each input's contrast and brightness at random, in place."""
+    if amount:
+        contrast, brightness = send(amount * (2 * torch.rand(2, len(x)) - 1), x.device)
         brightness = brightness * 64 / preprocessing.std[0]  # in the input's own units
         x.mul_(1 + contrast.view(-1, 1, 1, 1)).add_(brightness.view(-1, 1, 1, 1))
     return x

@@ -1,18 +1,17 @@
 """What every model of the course has in common."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from difflib import get_close_matches
-from itertools import pairwise
 from typing import Any
 
-import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from helpers.convnet.layers import depth_of
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import device_of
-from helpers.datasets.preprocessing import Preprocessing
+from helpers.datasets.preprocessing import Preprocessing, check_photo
 
 
 class Classifier(nn.Sequential):
@@ -39,8 +38,7 @@ class Classifier(nn.Sequential):
 
     def preprocess(self, photo: Image.Image) -> Tensor:
         """1×3×H×W, on the model's device."""
-        if not isinstance(photo, Image.Image):
-            raise TypeError(f"preprocess takes what load_image returns, not {type(photo)}.")
+        check_photo(photo)
         steps = self.preprocessing
         return steps.inputs(steps.square(photo)[None], device_of(self))
 
@@ -68,26 +66,7 @@ class Classifier(nn.Sequential):
 
     def up_to(self, layer: str) -> nn.Sequential:
         """The layers as far as this one, sharing the model's weights."""
-        names = list(self._modules)
-        if layer not in names:
-            raise ValueError(f"{self.name} has no layer {layer!r}. It has: {', '.join(names)}.")
-        return self[: names.index(layer) + 1]
-
-    @torch.no_grad()
-    def stream(self, x: Tensor, layers: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-        """Yield the named layers' outputs in turn, and go no further than the last of them.
-
-        ReLUs work in place, so each output is valid only until the next one is asked for.
-        """
-        steps = list(max((self.up_to(name) for name in layers), key=len).named_children())
-        for n, ((name, layer), (after, pool)) in enumerate(list(pairwise(steps))):
-            # A ReLU and a max pool give the same in either order, and pooled maps are smaller.
-            if type(layer) is nn.ReLU and type(pool) is nn.MaxPool2d and name not in layers:
-                steps[n : n + 2] = (name, pool), (after, layer)
-        for name, layer in steps:
-            x = x.relu_() if isinstance(layer, nn.ReLU) else layer(x)
-            if name in layers:
-                yield name, x
+        return self[: depth_of(list(self.named_children()), layer)]
 
     def __getitem__(self, index: int | slice) -> Any:
         # A slice has lost its classes, so it is a plain Sequential.

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.convnet.classifier import Classifier
+from helpers.convnet.layers import stream
 from helpers.core.caches import recall, remember
 from helpers.core.checkpoints import weights_fingerprint
-from helpers.core.device import Precision, computing_in, device_of, precision_name
+from helpers.core.device import Precision, computing_in, device_of, evaluating, precision_name
 from helpers.datasets.decoding import readable, stream_squares
 from helpers.datasets.folders import PhotoSet
 from helpers.datasets.preprocessing import Preprocessing
@@ -99,10 +100,10 @@ def _extract(
     wanted = {model.ends[n]: n for n in layers}
     found: dict[int, Tensor] = {}
     kept: list[int] = []
-    with computing_in(precision, device):
+    with evaluating(model), computing_in(precision, device):
         for indices, squares in stream_squares(photos, steps, 32, f"{model.name} features"):
             x = steps.normalise(squares.to(device))
-            for name, output in model.eval().stream(x, list(wanted)):
+            for name, output in stream(model, x, wanted):
                 rows = nn.Sequential(*readout(output).values())(output)
                 if not kept:
                     found[wanted[name]] = torch.empty(len(photos), rows.shape[1], dtype=torch.half)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -11,34 +10,34 @@ from helpers.convnet.features import with_new_head
 from helpers.convnet.pretrained import Dinov2, pretrained_vgg16
 from helpers.convnet.zfnet import Architecture, ZFNet
 from helpers.core.checkpoints import expand, load_tensors, save_tensors, shrink, weights_fingerprint
-from helpers.core.device import keep_freed_memory, pick_device
+from helpers.core.device import pick_device, place
 from helpers.core.paths import PathLike, shipped
 from helpers.core.records import Record, load_record
+from helpers.core.settings import as_tuples
 from helpers.datasets.preprocessing import Preprocessing
 
 PRETRAINED: dict[PathLike, Callable[[], Classifier]] = {"vgg16": pretrained_vgg16, "dinov2": Dinov2}
 
 
 def checkpoint_path(model: PathLike) -> Path:
-    """The file behind "zfnet", "fcln", a run's folder or a checkpoint's path."""
-    ours = model in ("zfnet", "fcln")
+    """The file behind a shipped model's name, a run's folder or a checkpoint's path."""
+    ours = model in ("zfnet", "fcln", "fcln-flickr")
     path = shipped("data", "weights", str(model)) if ours else Path(model).expanduser()
     path = path / "model.safetensors" if path.is_dir() else path
     if not path.is_file():
         raise FileNotFoundError(
-            f"There is no model {str(model)!r}. Give 'zfnet', 'vgg16', 'fcln', a checkpoint's "
-            "path or a finished run's folder."
+            f"There is no model {str(model)!r}. Give 'zfnet', 'vgg16', 'fcln', 'fcln-flickr', "
+            "a checkpoint's path or a finished run's folder."
         )
     return path
 
 
 def load_model(model: PathLike = "zfnet", device: str | torch.device | None = None) -> Classifier:
     """The course's "zfnet", "vgg16", "dinov2" or a checkpoint: in eval mode, on the best device."""
-    keep_freed_memory()
     device = pick_device(device)
     with torch.random.fork_rng([]):  # loading must not disturb a seeded experiment
         net = PRETRAINED[model]() if model in PRETRAINED else _read(checkpoint_path(model))
-    return net.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    return place(net, device).eval()
 
 
 def save_model(model: Classifier, path: PathLike, bits: int = 16, up_to: str | None = None) -> None:
@@ -93,13 +92,6 @@ def _read(path: Path) -> Classifier:
     except (KeyError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold the model that it describes: {error}") from None
     return model
-
-
-def as_tuples(values: dict[str, Any]) -> dict[str, Any]:
-    """JSON has only lists."""
-    return {
-        key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
-    }
 
 
 def load_log(model: PathLike = "zfnet") -> Record:

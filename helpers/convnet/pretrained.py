@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from helpers.convnet.classifier import Classifier
 from helpers.core.files import writing
-from helpers.core.paths import data_root, shipped
+from helpers.core.paths import data_root
+from helpers.datasets.folders import imagenet_classes
 from helpers.datasets.preprocessing import Preprocessing
 
 HUB_MODELS = {"vgg16": ("timm/vgg16.tv_in1k", 553), "dinov2": ("facebook/dinov2-small", 88)}  # MB
@@ -65,12 +66,6 @@ def _read_weights(name: str) -> dict[str, Tensor]:
         raise ValueError(f"{path} is damaged ({error}). Delete it and try again.") from None
 
 
-def imagenet_classes() -> list[str]:
-    """The 1,000 names, in the order of the logits."""
-    # A copy of torchvision's list, because importing torchvision adds seconds to every lesson.
-    return shipped("data", "imagenet-classes.txt").read_text(encoding="utf-8").splitlines()
-
-
 def vgg16() -> Classifier:
     """VGG-16's layers under their usual names (conv1_1 … conv5_3), with untrained weights."""
     layers: dict[str, nn.Module] = {}
@@ -89,6 +84,14 @@ def vgg16() -> Classifier:
     layers["output"] = nn.Linear(4096, 1000)
     model = Classifier(layers, imagenet_classes(), Preprocessing(), "VGG-16")
     model.blueprint = {"model": "vgg16"}
+    return model
+
+
+def random_vgg16() -> Classifier:
+    """With He's weights: PyTorch's default would let the signal die out over 15 layers."""
+    for layer in (model := vgg16()):
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight)
     return model
 
 

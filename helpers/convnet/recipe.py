@@ -5,25 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-
-def warm_cosine(done: float) -> float:
-    """The share of the full learning rate at this share of the run: up fast, then down."""
-    return min(1.0, done / 0.04) * (1 + math.cos(math.pi * done)) / 2
-
-
-def check_ranges(
-    recipe: object, above_zero: Sequence[str], shares: Sequence[str], not_negative: Sequence[str]
-) -> None:
-    """Refuse a recipe if one of these named fields is out of its range, or is NaN."""
-    for name in above_zero:
-        if not getattr(recipe, name) > 0:
-            raise ValueError(f"{name} must be above 0, not {getattr(recipe, name)}.")
-    for name in shares:
-        if not 0 <= getattr(recipe, name) < 1:
-            raise ValueError(f"{name} must be from 0 to below 1, not {getattr(recipe, name)}.")
-    for name in not_negative:
-        if not getattr(recipe, name) >= 0:
-            raise ValueError(f"{name} cannot be negative.")
+from helpers.core.settings import check_ranges, warm_cosine
 
 
 @dataclass(frozen=True)

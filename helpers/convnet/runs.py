@@ -9,10 +9,10 @@ import torch
 from helpers.convnet.loading import load_model, save_model
 from helpers.convnet.scoring import predict, score
 from helpers.convnet.training import Trainer
+from helpers.core.distributed import on_rank_zero
 from helpers.core.paths import PathLike
 from helpers.core.records import Record, load_record
 from helpers.core.runs import folder_for, run_record, trained
-from helpers.core.together import by_leader
 from helpers.datasets.decoding import decode
 from helpers.datasets.folders import PhotoSet
 
@@ -35,10 +35,11 @@ def train(
 
     `val` is scored only after the last epoch, so it steers nothing.
     """
-    folder, model = Path(folder).expanduser(), trainer.model
+    folder = Path(folder).expanduser()
 
     def snapshot(epoch: int) -> None:
         if epoch in SNAPSHOT_EPOCHS:
+            model = trainer.trained_model()
             name, model.name = model.name, f"{model.name}, epoch {epoch}"
             try:
                 save_model(model, folder / f"epoch-{epoch:03}.safetensors", bits=8, up_to="pool5")
@@ -47,12 +48,12 @@ def train(
 
     def finish() -> None:
         if not (folder / "log.json").exists():
-            save_model(model, folder / "model.safetensors")
+            save_model(trainer.trained_model(), folder / "model.safetensors")
         # Scored afresh even if it had finished, because `val` may have changed since.
         _report(trainer, folder, val, command, note).save(folder / "log.json")
 
     with trained(trainer, folder, snapshot, after_epoch):
-        by_leader(finish)
+        on_rank_zero(finish)
     return load_record(folder / "log.json")
 
 
@@ -61,7 +62,8 @@ def _report(
 ) -> Record:
     """Score the checkpoint as it was saved, not the float32 weights that only we have seen."""
     model = load_model(folder, trainer.device)
-    seen = trainer.rows[:: max(1, len(trainer.rows) // 2000)]  # an even sample is enough
+    labelled = trainer.rows[trainer.rows < len(trainer.labels)]
+    seen = labelled[:: max(1, len(labelled) // 2000)]  # an even sample is enough
     answers = predict(model, trainer.squares, seen, precision=trainer.precision)
     results: dict[str, Any] = {
         "parameters": sum(weight.numel() for weight in model.parameters()),

@@ -1,4 +1,4 @@
-"""The network of Zeiler & Fergus's Fig. 3, and the variants of their Table 2."""
+"""The network of Zeiler & Fergus's §2 and Fig. 3, and the variants of their Table 2; lesson 01."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace

@@ -1,18 +1,23 @@
-"""The one place where the device and the number format are chosen."""
+"""Where and how a model runs: the device, the number format, the seed and the mode."""
 
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 Precision = Literal["float32", "bfloat16", "fastest"]
+M = TypeVar("M", bound=nn.Module)
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
@@ -27,6 +32,13 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     if name.partition(":")[0] not in usable:
         raise ValueError(f"There is no device {name!r} here. Choose from: {', '.join(usable)}.")
     return torch.device(name)
+
+
+def place(model: M, device: str | torch.device | None = None) -> M:
+    """The model on that device, or on the best one. Convolutions are fastest channels last."""
+    keep_freed_memory()
+    model.to(pick_device(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -112,3 +124,38 @@ def describe_hardware(device: torch.device) -> str:
     threads = torch.get_num_threads()
     engine = "MPS" if device.type == "mps" else f"{threads} thread{'s' * (threads > 1)}"
     return f"{chip}, {engine}, torch {torch.__version__}"
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the block's random numbers, and leave the caller's as they were."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch dropout off for the block, then leave every layer as it was."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
+
+
+def prefetch(make: Callable[[T], R], items: Iterable[T], device: torch.device) -> Iterator[R]:
+    """`map(make, items)`, with threads that keep a few results ready while a GPU works."""
+    if device.type == "cpu":  # its cores have no time to spare
+        yield from map(make, items)
+        return
+    workers = min(8, os.cpu_count() or 1)
+    with ThreadPoolExecutor(workers) as pool:
+        waiting: deque[Future[R]] = deque()
+        for item in items:
+            waiting.append(pool.submit(make, item))
+            if len(waiting) > workers:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)

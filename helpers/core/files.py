@@ -68,3 +68,14 @@ def check_format(header: Any, kind: str, path: PathLike) -> None:
 def fingerprint(*things: Any) -> str:
     """A short name for JSON-like values that changes whenever they do."""
     return hashlib.sha256(json.dumps(things, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_stat(path: Path) -> os.stat_result:
+    """A link that leads nowhere is a broken photo, to be named and skipped when it is read."""
+    return path.stat() if path.exists() else path.lstat()
+
+
+def file_version(path: Path) -> list[object]:
+    """For cache keys: changes when the file is edited, replaced or moved."""
+    stat = file_stat(path)
+    return [str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]

@@ -1,10 +1,16 @@
 """Records: the numbers from a long run, together with everything that made them."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
+from helpers.core.checkpoints import weights_fingerprint
+from helpers.core.device import Precision, describe_hardware, pick_device, precision_name
 from helpers.core.files import check_format, read_json, stamp, writing
 from helpers.core.paths import PathLike, shipped
 
@@ -33,6 +39,28 @@ class Record:
     def provenance(self) -> str:
         """One line for a figure's caption."""
         return f"Recorded: {', '.join(self.weights)} on {self.source()}"
+
+
+def make_record(
+    kind: str,
+    results: dict[str, Any],
+    settings: dict[str, Any],
+    data: dict[str, Any],
+    command: str = "",
+    models: Mapping[str, nn.Module | str] | None = None,
+    device: str | torch.device | None = None,
+    precision: Precision | None = None,
+    seed: int = 0,
+) -> Record:
+    """A record of work done on this machine. `models` holds each one, or its fingerprint."""
+    device = pick_device(device)
+    if precision:
+        settings = settings | {"precision": precision_name(precision, device)}
+    weights = {
+        name: model if isinstance(model, str) else weights_fingerprint(model)
+        for name, model in (models or {}).items()
+    }
+    return Record(kind, results, settings, data, describe_hardware(device), seed, weights, command)
 
 
 def check_place(path: PathLike) -> None:

@@ -2,71 +2,36 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from helpers.core.checkpoints import load_tensors, save_tensors, weights_fingerprint
-from helpers.core.device import Precision, describe_hardware, precision_name
+from helpers.core.checkpoints import load_tensors, save_tensors
+from helpers.core.distributed import is_rank_zero, on_rank_zero, unwrap
 from helpers.core.files import fingerprint
 from helpers.core.progress import progress
-from helpers.core.records import Record
-from helpers.core.together import by_leader, leads
-
-Line = dict[str, Any]  # what one epoch adds to the history
+from helpers.core.records import Record, make_record
+from helpers.core.training import BaseTrainer, Line
 
 
-class Resumable(Protocol):
-    history: list[Line]
-    seed: int
-    device: torch.device
-    precision: Precision
-
-    @property
-    def held_out(self) -> Sized: ...
-    @property
-    def model(self) -> nn.Module: ...
-    @property
-    def optimisers(self) -> Sequence[torch.optim.Optimizer]: ...
-    @property
-    def epoch_size(self) -> int: ...
-    @property
-    def finished(self) -> bool: ...
-    def settings(self) -> dict[str, Any]: ...
-    def run_epoch(self, after_step: Callable[[int], object] | None = None) -> Line: ...
-
-
-def identity(trainer: Resumable) -> dict[str, Any]:
+def identity(trainer: BaseTrainer) -> dict[str, Any]:
     """Everything that makes two runs the same run, as it will come back from disk."""
     return dict(json.loads(json.dumps(trainer.settings())))
 
 
-def folder_for(trainer: Resumable, name: str) -> Path:
+def folder_for(trainer: BaseTrainer, name: str) -> Path:
     """Named after the settings, so that the same command resumes and any other starts afresh."""
     return Path("runs") / f"{name}-{fingerprint(identity(trainer))[:8]}"
 
 
-def epoch_seed(seed: int, epoch: int, rank: int = 0) -> int:
-    """With a seed for each epoch, a resumed run draws what an unbroken one would have."""
-    return seed * 100_003 + epoch + 1 + 1009 * rank
-
-
-def check_finite(losses: Tensor, model: nn.Module, epoch: int) -> None:
-    """Stop a run that has blown up, before it is saved over a good state."""
-    if not all(values.isfinite().all() for values in (losses, *model.parameters())):
-        raise FloatingPointError(
-            f"The loss became NaN or infinite in epoch {epoch + 1}. Lower the learning rate."
-        )
-
-
 def run_record(
     kind: str,
-    trainer: Resumable,
+    trainer: BaseTrainer,
     saved: nn.Module,
     results: dict[str, Any],
     data: dict[str, Any],
@@ -74,25 +39,22 @@ def run_record(
     **settings: Any,
 ) -> Record:
     """A finished run's log: the `results` of its `saved` model, and how that was trained."""
-    common = {
-        "precision": precision_name(trainer.precision, trainer.device),
-        "held_out_photos": len(trainer.held_out),
-    }
-    return Record(
+    return make_record(
         kind,
         results | {"history": trainer.history},
-        identity(trainer) | common | settings,
+        identity(trainer) | {"held_out_photos": len(trainer.held_out)} | settings,
         data,
-        describe_hardware(trainer.device),
-        trainer.seed,
-        {str(saved.name): weights_fingerprint(saved)},
         command,
+        {str(saved.name): saved},
+        trainer.device,
+        trainer.precision,
+        trainer.seed,
     )
 
 
 @contextmanager
 def trained(
-    trainer: Resumable,
+    trainer: BaseTrainer,
     folder: Path,
     snapshot: Callable[[int], object],
     after_epoch: Callable[[Line], object] | None = None,
@@ -126,31 +88,38 @@ def trained(
             due = time.monotonic() + 20 * took * (took > 1)
 
     with ExitStack() as held:
-        by_leader(claim)
+        on_rank_zero(claim)
         _resume(trainer, run, state)
         while not trainer.finished:
             task = f"epoch {len(trainer.history) + 1}/{run['recipe']['epochs']}"
             with progress(trainer.epoch_size, task) as bar:
                 line = trainer.run_epoch(bar.update)
-            by_leader(keep)
-            if after_epoch and leads():
+            on_rank_zero(keep)
+            if after_epoch and is_rank_zero():
                 after_epoch(line)
         yield
 
 
-def _learners(trainer: Resumable) -> Iterator[tuple[str, Tensor, dict[str, Tensor]]]:
+def _learners(trainer: BaseTrainer) -> Iterator[tuple[str, Tensor, dict[str, Tensor]]]:
     """Each weight that an optimiser moves: its name, itself, and the optimiser's notes on it."""
-    names: dict[Tensor, str] = {weight: name for name, weight in trainer.model.named_parameters()}
+    names: dict[Tensor, str] = {
+        weight: name for name, weight in unwrap(trainer.ddp).named_parameters()
+    }
     for optimiser in trainer.optimisers:
         for weight in (weight for group in optimiser.param_groups for weight in group["params"]):
             yield names[weight], weight, optimiser.state[weight]
 
 
+def _buffers(trainer: BaseTrainer) -> dict[str, Tensor]:
+    """What is learnt without an optimiser, such as batch norm's running means."""
+    return dict(unwrap(trainer.ddp).named_buffers())
+
+
 NOTES = {"momentum": "momentum_buffer", "mean": "exp_avg", "square": "exp_avg_sq", "step": "step"}
 
 
-def _save_state(trainer: Resumable, run: dict[str, Any], path: Path) -> None:
-    tensors = {}
+def _save_state(trainer: BaseTrainer, run: dict[str, Any], path: Path) -> None:
+    tensors = _buffers(trainer)
     for name, weight, notes in _learners(trainer):
         tensors[name] = weight.data
         tensors |= {f"{ours}.{name}": notes[key] for ours, key in NOTES.items() if key in notes}
@@ -158,7 +127,7 @@ def _save_state(trainer: Resumable, run: dict[str, Any], path: Path) -> None:
 
 
 @torch.no_grad()
-def _resume(trainer: Resumable, run: dict[str, Any], path: Path) -> None:
+def _resume(trainer: BaseTrainer, run: dict[str, Any], path: Path) -> None:
     tensors, header = load_tensors(path, "training-state")
     if differing := [key for key, value in run.items() if header["run"].get(key) != value]:
         raise FileExistsError(
@@ -166,6 +135,8 @@ def _resume(trainer: Resumable, run: dict[str, Any], path: Path) -> None:
             "Repeat its settings to resume it, or choose another folder."
         )
     trainer.history = header["history"]
+    for name, buffer in _buffers(trainer).items():
+        buffer.copy_(tensors.get(name, buffer))
     for name, weight, notes in _learners(trainer):
         weight.copy_(tensors[name])
         notes.clear()

@@ -9,6 +9,7 @@ from typing import Any
 
 from helpers.core.files import check_format, read_json, stamp, writing
 from helpers.core.paths import PathLike, shipped
+from helpers.datasets.dense import DENSE_SETS, read_dense
 from helpers.datasets.flickr import read_flickr
 from helpers.datasets.genome import DESCRIPTIONS, SPLITS, read_visual_genome
 from helpers.datasets.regions import Region, RegionSet
@@ -29,8 +30,12 @@ def _place(data: PathLike) -> tuple[Path, str]:
     return (path / OURS if (path / OURS).is_file() else path), name
 
 
+def _is_dense(data: PathLike) -> bool:
+    return data in DENSE_SETS and not Path(data).is_dir()
+
+
 def has_regions(data: PathLike) -> bool:
-    return _holds_regions(_place(data)[0])
+    return _is_dense(data) or _holds_regions(_place(data)[0])
 
 
 def _holds_regions(path: Path) -> bool:
@@ -39,7 +44,7 @@ def _holds_regions(path: Path) -> bool:
 
 def splits_of(data: PathLike) -> list[str]:
     """Which of "train", "val" and "test" a set has."""
-    return _survey(_place(data)[0])[0]
+    return list(SPLIT_NAMES) if _is_dense(data) else _survey(_place(data)[0])[0]
 
 
 def _survey(path: Path) -> tuple[list[str], list[Entry] | None]:
@@ -62,11 +67,13 @@ def _survey(path: Path) -> tuple[list[str], list[Entry] | None]:
 def load_regions(data: PathLike = "bundled", split: str = "train") -> RegionSet:
     """One split, or "all", of a published set, a folder or a `regions.json`."""
     path, name = _place(data)
-    present, entries = _survey(path)
+    present, entries = (list(SPLIT_NAMES), None) if _is_dense(data) else _survey(path)
     if split not in (*present, "all"):
         raise ValueError(f"{name} has no {split!r} split. It has: {', '.join(present) or 'none'}.")
     folder = path.parent if path.is_file() else path
-    if entries is not None:
+    if _is_dense(data):
+        regions = read_dense(str(data), split)
+    elif entries is not None:
         regions = RegionSet(name if len(present) == 1 else f"{name}, {split}", folder)
         for file, its_split, described in entries:
             if split in (its_split, "all"):

@@ -1,14 +1,14 @@
 """Sets of photo files, and folders that hold one subfolder for each class."""
 
-import os
 import random
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from helpers.core.files import fingerprint
-from helpers.core.paths import PathLike
+from helpers.core.files import file_stat, file_version, fingerprint
+from helpers.core.paths import PathLike, shipped
 from helpers.datasets.images import find_photos, is_visible
 
 # Imagenette's folders are WordNet ids, and sorting them gives the order of the classes.
@@ -75,14 +75,13 @@ class PhotoSet:
 
     def describe(self, note: str = "") -> dict[str, Any]:
         """For records. `note` says how this copy differs from the publisher's."""
-        sizes = [_stat(path).st_size for path in self.paths]
+        sizes = [file_stat(path).st_size for path in self.paths]
         mark = fingerprint(self.files, sizes, list(self.labels))
         return {"name": self.name, "photos": len(self), "fingerprint": mark, "note": note}
 
     def version(self) -> str:
         """For caches: changes when any file is edited, moved, added or removed."""
-        stats = ((str(path.absolute()), _stat(path)) for path in self.paths)
-        return fingerprint([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats])
+        return fingerprint([file_version(path) for path in self.paths])
 
 
 def photo_folder(folder: PathLike, name: str | None = None) -> PhotoSet:
@@ -109,8 +108,23 @@ def class_folder(folder: PathLike, name: str | None = None) -> PhotoSet:
         root,
         [path for paths in classes.values() for path in paths],
         [label for label, paths in enumerate(classes.values()) for _ in paths],
-        [IMAGENETTE.get(name, name) for name in names] if set(names) <= set(IMAGENETTE) else names,
+        _readable_names(names),
     )
+
+
+def imagenet_classes() -> list[str]:
+    """The 1,000 names, in the order of the logits."""
+    # A copy of torchvision's list, because importing torchvision adds seconds to every lesson.
+    return shipped("data", "imagenet-classes.txt").read_text(encoding="utf-8").splitlines()
+
+
+def _readable_names(folders: list[str]) -> list[str]:
+    """Words in place of WordNet ids, for Imagenette's folders and for all of ImageNet's."""
+    if set(folders) <= set(IMAGENETTE):
+        return [IMAGENETTE[folder] for folder in folders]
+    all_ids = len(folders) == 1000 and all(re.fullmatch(r"n\d{8}", name) for name in folders)
+    is_imagenet = all_ids and (folders[0], folders[-1]) == ("n01440764", "n15075141")
+    return imagenet_classes() if is_imagenet else folders
 
 
 def train_and_val(folder: PathLike, name: str | None = None) -> tuple[PhotoSet, PhotoSet | None]:
@@ -135,8 +149,3 @@ def _subfolders(root: Path) -> list[str]:
     if not root.is_dir():
         raise FileNotFoundError(f"There is no folder {root}.")
     return sorted(path.name for path in root.iterdir() if path.is_dir() and is_visible(path))
-
-
-def _stat(path: Path) -> os.stat_result:
-    """A link that leads nowhere is a broken photo, to be named and skipped when it is read."""
-    return path.stat() if path.exists() else path.lstat()

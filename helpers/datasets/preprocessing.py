@@ -13,6 +13,17 @@ from helpers.core.device import send
 Fit = Literal["crop", "squash"]
 
 
+def resized(photo: Image.Image, size: tuple[int, int], box: Any = None) -> Tensor:
+    """The photo, or its part within x1, y1, x2, y2, at (width, height): H×W×3, uint8."""
+    photo = photo if photo.mode == "RGB" else photo.convert("RGB")
+    return torch.from_numpy(np.array(photo.resize(size, Image.Resampling.BILINEAR, box)))
+
+
+def check_photo(photo: object) -> None:
+    if not isinstance(photo, Image.Image):
+        raise TypeError(f"A model takes what load_image returns, not {type(photo)}.")
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """Make the photo a `resize`-pixel square, keep the central `size`, subtract the mean."""
@@ -42,9 +53,7 @@ class Preprocessing:
                 spans.append((start * side / scaled, (start + self.resize) * side / scaled))
             (left, right), (top, bottom) = spans
             box = (left, top, right, bottom)
-        photo = photo if photo.mode == "RGB" else photo.convert("RGB")
-        small = photo.resize((self.resize, self.resize), Image.Resampling.BILINEAR, box)
-        return torch.from_numpy(np.array(small))
+        return resized(photo, (self.resize, self.resize), box)
 
     def centre(self, squares: Tensor) -> Tensor:
         """…×resize×resize×3 -> …×size×size×3."""
@@ -52,12 +61,13 @@ class Preprocessing:
         return squares[..., middle, middle, :]
 
     def normalise(self, crops: Tensor, mean: Tensor | None = None) -> Tensor:
-        """N×size×size×3 in 0-255 -> N×3×size×size, float32, channels last.
+        """N×H×W×3 in 0-255 -> N×3×H×W, float32, channels last.
 
         `mean` is the mean image under these crops, when they are not the central ones.
         """
-        mean = self._mean() if mean is None else mean
-        std = torch.tensor(self.std).expand(self.size, 3)
+        width = crops.shape[-2]
+        mean = self._mean(width) if mean is None else mean
+        std = torch.tensor(self.std).expand(width, 3)
         # Rows are flattened because arithmetic over an innermost axis of 3 is slow.
         rows = crops.flatten(-2).to(torch.float32, copy=True)
         rows.sub_(send(mean.flatten(-2), rows.device)).div_(send(std.flatten(), rows.device))
@@ -68,15 +78,15 @@ class Preprocessing:
         return self.normalise(self.centre(squares).to(device))  # bytes are cheaper to send
 
     def restore(self, x: Tensor) -> Tensor:
-        """An input (1×3×size×size) as the picture that it is: size×size×3, uint8."""
+        """An input (1×3×H×W) as the picture that it is: H×W×3, uint8."""
         pixels = x[0].detach().float().cpu().permute(1, 2, 0) * torch.tensor(self.std)
-        return (pixels + self._mean()).round().clamp(0, 255).byte()
+        return (pixels + self._mean(x.shape[3])).round().clamp(0, 255).byte()
 
     def header(self) -> dict[str, Any]:
         """Everything but the mean image, for a checkpoint's header."""
         return {name: getattr(self, name) for name in ("size", "resize", "fit", "mean", "std")}
 
-    def _mean(self) -> Tensor:
+    def _mean(self, width: int) -> Tensor:
         if self.mean_image is not None:
             return self.centre(self.mean_image)
-        return torch.tensor(self.mean).expand(self.size, 3)
+        return torch.tensor(self.mean).expand(width, 3)

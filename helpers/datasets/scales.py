@@ -16,7 +16,7 @@ SETS = {
         "look": "imagenette",
         "train": "imagenette",
         "transfer": "caltech101",
-        "describe": "flickr-entities",
+        "describe": "dense-coco",
     },
     "paper": {
         "look": "imagenet",

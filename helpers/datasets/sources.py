@@ -8,7 +8,9 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -112,7 +114,7 @@ def fetch(source: Source, root: Path | None = None) -> Path:
         by_hand = [archive for archive in parts if archive.exists()]
         for archive, part in parts.items():
             if archive not in by_hand:
-                _download(part, archive)
+                download(part.url, archive, partial(_check_whole, source=part), bar=True)
             elif not _is_whole(archive, part):
                 raise ValueError(
                     f"{archive} is not the publisher's whole file. Delete it and retry."
@@ -153,19 +155,26 @@ def _is_whole(archive: Path, source: Source) -> bool:
     return _md5(archive) == source.md5 if source.md5 else archive.stat().st_size == source.size
 
 
-def _download(source: Source, archive: Path) -> None:
+def _check_whole(archive: Path, source: Source) -> None:
+    if not _is_whole(archive, source):
+        what = "MD5 hash" if source.md5 else "size"
+        raise ValueError(f"the {what} of what came is not the publisher's.")
+
+
+def download(url: str, path: Path, check: Callable[[Path], object], bar: bool = False) -> None:
+    """The file appears only once `check` has accepted it."""
     import pooch
 
     try:
-        with writing(archive) as scratch:
-            pooch.HTTPDownloader(progressbar=True, chunk_size=1 << 20)(source.url, scratch, None)
-            if not _is_whole(scratch, source):
-                what = "MD5 hash" if source.md5 else "size"
-                raise ValueError(f"the {what} of what came is not the publisher's.")
+        with writing(path) as scratch:
+            pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 20, timeout=60)(
+                url, scratch, None
+            )
+            check(scratch)
     except (OSError, ValueError) as error:
         raise ConnectionError(
-            f"Could not download {source.url}: {error}\n"
-            f"Try again, or fetch it elsewhere and save it as {archive}"
+            f"Could not download {url}: {error}\n"
+            f"Try again, or fetch it elsewhere and save it as {path}"
         ) from error
 
 

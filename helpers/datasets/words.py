@@ -8,6 +8,11 @@ from difflib import get_close_matches
 
 END, UNKNOWN = 0, 1  # END also serves as START
 PADDING = -1  # fills the places after END; it has no loss
+# They hold a phrase together and say little themselves.
+SMALL_WORDS = frozenset(
+    "a an the of in on at to with and or for from by is are his her its their some one two "
+    "another other this that up it people".split()
+)
 
 _APOSTROPHE = re.compile(r" ?['’](?=s\b)|['’]")  # Flickr30k writes "a man 's hat"
 _LONE_HYPHEN = re.compile(r"(?<!\w)-|-(?!\w)")

@@ -1,7 +1,7 @@
 """A few annotated photos as padded tensors of one shape."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 import torch
@@ -10,10 +10,10 @@ from torch import Tensor
 from helpers.core.device import send
 from helpers.datasets.regions import Annotated
 from helpers.datasets.words import END, PADDING, Vocabulary
-from helpers.densecap.backbone import STRIDE, frame_size
-from helpers.densecap.boxes import mirror, rescale
+from helpers.densecap.boxes import STRIDE, frame_size, mirror, rescale
 from helpers.densecap.configuration import Configuration
 from helpers.densecap.edgeboxes import stored_edge_boxes
+from helpers.densecap.frozen import FrozenFeatures, view_input
 
 MIRRORED = {"left": "right", "right": "left"}
 MOST_PHRASES = 4  # drawn for each true box; its positives share them out
@@ -27,10 +27,12 @@ class View:
     size: int
     flip: bool = False
     seed: int = 0  # decides its phrases and its sample, whatever batch it lands in
+    stretch: float = 1.0  # of its width, against its height
 
     @property
     def frame(self) -> tuple[int, int]:
-        return frame_size(self.photo.size, self.size)
+        width, height = self.photo.size
+        return frame_size((width * self.stretch, height), self.size)
 
     def place(self, boxes: Tensor) -> Tensor:
         """Boxes in the photo's pixels -> in this view's."""
@@ -42,13 +44,27 @@ class View:
 class Batch:
     """N photos with at most G true boxes each."""
 
-    inputs: Tensor  # N×3×H×W pixels, or the backbone's N×C×H/16×W/16 features
+    pixels: Tensor | None  # N×3×H×W; or, while the backbone is frozen,
+    maps: Tensor | None  # its output from the cache: N×C×H/16×W/16
     sizes: Tensor  # N×2: each photo's width and height before padding
     boxes: Tensor  # N×G×4
-    known: Tensor  # N×G: False for padding
+    box_mask: Tensor  # N×G: False for padding
     words: Tensor  # N×G×K×T: K phrases for each box
-    luck: Tensor  # N×A: a random number for each proposal, and 0 for padding
+    noise: Tensor  # N×A: a random number for each proposal
+    proposal_mask: Tensor  # N×A: False for padding
     proposals: Tensor | None  # N×A×4, when they come from outside
+
+    def cell_mask(self, maps: Tensor) -> Tensor:
+        """N×1×rows×columns, for maps of that size: False for padding."""
+        ys, xs = (torch.arange(n, device=maps.device) * STRIDE for n in maps.shape[2:])
+        width, height = self.sizes[:, :, None, None, None].unbind(1)
+        return (ys[:, None] < height) & (xs < width)
+
+    def phrases(self, truth: Tensor) -> Tensor:
+        """A phrase of each of these true boxes (N×B), taking its K in turn: N×B×T."""
+        photo = torch.arange(len(truth), device=truth.device)[:, None]
+        turn = torch.arange(truth.shape[1], device=truth.device) % self.words.shape[2]
+        return self.words[photo, truth, turn]
 
     def to(self, device: torch.device) -> "Batch":
         parts = [getattr(self, part.name) for part in fields(self)]
@@ -74,12 +90,12 @@ def encoded(phrases: Sequence[str], vocabulary: Vocabulary, max_words: int) -> T
 
 def make_batch(
     views: Sequence[View],
-    read: Callable[[View], Tensor],
+    frozen: FrozenFeatures | None,
     vocabulary: Vocabulary,
     configuration: Configuration,
 ) -> Batch:
-    """`read` gives a view's pixels or features as H×W×C."""
-    boxes, words, luck, proposals = [], [], [], []
+    """With `frozen`, the batch holds the backbone's maps in place of pixels."""
+    boxes, words, noise, proposals = [], [], [], []
     for view in views:
         boxes.append(view.place(torch.from_numpy(view.photo.boxes)))
         draw = random.Random(view.seed)
@@ -94,16 +110,18 @@ def make_batch(
             found = view.place(stored_edge_boxes(view.photo.path)[0])
             proposals.append(torch.cat([boxes[-1], found]))
             shape = [len(proposals[-1])]
-        numbers = torch.rand(shape, generator=torch.Generator().manual_seed(view.seed))
-        luck.append(numbers.clamp(min=1e-9))
-    known = padded([torch.ones(len(given), dtype=torch.bool) for given in boxes])
+        noise.append(torch.rand(shape, generator=torch.Generator().manual_seed(view.seed)))
+    read = frozen or view_input
+    inputs = padded([read(view.photo.path, view.frame, view.flip) for view in views])
     unit = torch.tensor([0.0, 0.0, 1.0, 1.0])  # padding has a size, or its offsets would be NaN
     return Batch(
-        padded([read(view) for view in views]).permute(0, 3, 1, 2),
+        None if frozen else inputs.permute(0, 3, 1, 2),
+        inputs.permute(0, 3, 1, 2) if frozen else None,
         torch.tensor([view.frame for view in views], dtype=torch.float32),
         padded([given - unit for given in boxes]) + unit,
-        known,
+        padded([torch.ones(len(given), dtype=torch.bool) for given in boxes]),
         padded(words, PADDING),
-        padded(luck).flatten(1),
+        padded(noise).flatten(1),
+        padded([torch.ones_like(each, dtype=torch.bool) for each in noise]).flatten(1),
         padded([given - unit for given in proposals]) + unit if proposals else None,
     )

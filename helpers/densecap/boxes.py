@@ -1,5 +1,6 @@
-"""Boxes. Inside the package a box is x1, y1, x2, y2 in pixels; files hold x, y, width, height.
+"""Boxes, anchors, offsets, IoU and NMS: DenseCap §3.1.2; lessons 10 and 11.
 
+Inside the package a box is x1, y1, x2, y2 in pixels; files hold x, y, width, height.
 torchvision is imported where it is used, because it takes seconds to load.
 """
 
@@ -9,9 +10,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from helpers.densecap.backbone import STRIDE
-
+STRIDE = 16  # pixels for each cell of the grid: VGG-16 pools four times before conv5_3
 LARGEST_GROWTH = math.log(64)  # an untrained head must not overflow exp()
+
+
+def frame_size(photo_size: Sequence[float], size: int) -> tuple[int, int]:
+    """(width, height) with `size` as the longer side. Whole cells, so that no edge is lost."""
+    width, height = (max(1, round(side * size / max(photo_size) / STRIDE)) for side in photo_size)
+    return width * STRIDE, height * STRIDE
 
 
 def to_corners(boxes: Tensor) -> Tensor:
@@ -41,6 +47,12 @@ def mirror(boxes: Tensor, width: float) -> Tensor:
 def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
     """…×R×4 within pictures of …×2 (width, height)."""
     return boxes.clamp(min=0).minimum(torch.cat([sizes, sizes], dim=-1)[..., None, :])
+
+
+def within(boxes: Tensor, sizes: Tensor) -> Tensor:
+    """Clipped to their photos, but never to less than a pixel."""
+    start = boxes[..., :2].clamp(min=0).minimum(sizes[..., None, :] - 1)
+    return torch.cat([start, boxes[..., 2:].minimum(sizes[..., None, :]).maximum(start + 1)], -1)
 
 
 def anchor_shapes(sides: Sequence[int]) -> Tensor:
@@ -77,18 +89,18 @@ def iou(boxes: Tensor, others: Tensor) -> Tensor:
     return box_iou(boxes, others).nan_to_num(0)  # two empty boxes
 
 
-def suppress(boxes: Tensor, scores: Tensor, threshold: float, most: int | None = None) -> Tensor:
+def nms(boxes: Tensor, scores: Tensor, threshold: float, most: int | None = None) -> Tensor:
     """Non-maximum suppression: the indices of up to `most` survivors, best first.
 
     A box's fate depends only on better ones, so the many bad boxes need never be compared.
     """
-    from torchvision.ops import nms
+    from torchvision import ops
 
     order = scores.argsort(descending=True, stable=True)
     count = len(order) if most is None else 6 * most
     while True:
         best = order[:count]
-        kept = best[nms(boxes[best].float(), scores[best].float(), threshold)]
+        kept = best[ops.nms(boxes[best].float(), scores[best].float(), threshold)]
         if count >= len(order) or (most is not None and len(kept) >= most):
             return kept[:most]
         count *= 2

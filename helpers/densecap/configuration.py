@@ -1,9 +1,9 @@
-"""The FCLN's shape and how it is trained: the paper's choices, and the course's."""
+"""The FCLN's shape and how it is trained: DenseCap §3.2-3.3, and the course's own choices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from helpers.convnet.recipe import check_ranges, warm_cosine
+from helpers.core.settings import check_ranges, optional, warm_cosine
 
 MOST_PROPOSALS = 10_000
 
@@ -27,6 +27,10 @@ class Configuration:
     neck: int = 0  # the width of a few trained convolutions on the frozen ones; 0 for none
     gist: int = 0  # with a neck: this many more maps, whose mean in the box joins the code
     shortcut: bool = False  # the code reaches every word directly, not only through the LSTM
+    naming: int = optional(0)  # with a neck: this many more numbers, from VGG-16's fc7 and classes
+    refinements: int = optional(1)  # how often the recognition network moves and rescores a box
+    repeats: bool = optional(True)  # whether a phrase may use a word of substance twice
+    word_weight: float = optional(0.0)  # how far a region's score follows its words' probability
 
     def __post_init__(self) -> None:
         if not 32 <= self.size <= 2048:
@@ -34,7 +38,7 @@ class Configuration:
 
 
 PAPER = Configuration()
-COURSE = Configuration(
+FLICKR = Configuration(
     size=352,
     anchor_sides=(32, 64, 128, 256),
     proposals=100,
@@ -47,6 +51,16 @@ COURSE = Configuration(
     taps=("pool4", "relu5_3"),
     neck=192,
     shortcut=True,
+)
+COURSE = replace(
+    FLICKR,
+    hidden=384,
+    max_words=8,
+    naming=384,
+    repeats=False,
+    word_weight=0.25,
+    proposals=200,
+    refinements=2,
 )
 
 
@@ -77,6 +91,8 @@ class Recipe:
     focused: bool = False  # sample the confident mistakes, and each true box equally often
     graded: bool = False  # the confidence learns how well a box fits, not only whether
     max_gradient: float = 0.0
+    stretches: tuple[float, ...] = optional((1.0,))  # of each view's width, against its height
+    subject: float = optional(0.0)  # the confidence that all but a photo's first region give up
 
     def __post_init__(self) -> None:
         sizes = ("epochs", "batch_size", "learning_rate", "min_count", "sampled", "captioned")
@@ -92,7 +108,7 @@ class Recipe:
 
 
 PAPER_RECIPE = Recipe()
-COURSE_RECIPE = Recipe(
+FLICKR_RECIPE = Recipe(
     epochs=10,
     batch_size=8,
     learning_rate=2e-3,
@@ -114,4 +130,15 @@ COURSE_RECIPE = Recipe(
     focused=True,
     graded=True,
     max_gradient=2.0,
+)
+
+
+COURSE_RECIPE = replace(
+    FLICKR_RECIPE,
+    weight_decay=0.2,
+    min_count=4,
+    captioned=12,
+    views=((1.0, False), (1.0, True)),
+    stretches=(1.3, 0.82),
+    subject=0.2,
 )

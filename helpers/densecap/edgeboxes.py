@@ -11,8 +11,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from helpers.core.caches import Stored, cached
+from helpers.core.files import file_version
 from helpers.datasets.images import load_image
-from helpers.densecap.backbone import file_version
 from helpers.densecap.boxes import clip, rescale
 
 SIDE = 160  # larger pictures took longer and found no more of Flickr's training boxes

@@ -2,19 +2,20 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from helpers.convnet.training import seeded
-from helpers.core.device import Precision
+from helpers.convnet.layers import chain, depth_of, stream
+from helpers.core.device import Precision, seeded
 from helpers.datasets.words import plain
 from helpers.densecap.boxes import rescale
 from helpers.densecap.fcln import FCLN
 from helpers.probes.deconvnet import Method, run_up
-from helpers.probes.occlusion import occlusion
+from helpers.probes.occlusion import occlusion, per_pixel
 
 PROBES = ("occlusion", "gradient", "guided", "deconvnet")
 PATCH = 16  # probes are compared on patches of this side, which is about what occlusion resolves
@@ -41,41 +42,41 @@ class Word:
         self.numbers = self.box.new_tensor(model.vocabulary.encode(phrase)).long()
         self.numbers = self.numbers[: words.index(word) + 1]
 
-    def log_odds(self, features: Tensor) -> Tensor:
-        """log(p / (1 − p)), which unlike p never saturates: `model.features`' N×C×h×w -> N."""
-        count, language = len(features), self.model.language
+    def log_odds(self, maps: Tensor) -> Tensor:
+        """log(p / (1 − p)), which unlike p never saturates: the backbone's N×C×h×w -> N."""
+        model, count, language = self.model, len(maps), self.model.language
         sizes = self.box.new_tensor([self.frame] * count)
         boxes = self.box.expand(count, 1, 4)
-        codes = self.model.recognition(features, boxes, sizes)[0]
-        state = language.begin(codes[:, 0])
+        codes = model.recognition(model.features(maps), boxes, sizes)[0]
+        state = language.begin(model.word_codes(codes, maps, boxes, sizes)[:, 0])
         for number in self.numbers[:-1]:
             state = language.step(language.embed(number[None]), state)
         scores, word = language.next_word(state), self.numbers[-1:]
         return scores[:, word][:, 0] - scores.index_fill(1, word, -torch.inf).logsumexp(1)
 
-    def _from(self, start: str | None, x: Tensor, method: Method = "gradient") -> Tensor:
-        """The log odds from the output of one of the backbone's layers, or from the pixels."""
-        backbone = self.model.backbone
-        layers = list(backbone.layers.named_children())
-        maps = [x] if start else []
-        for name, layer in layers[[None, *dict(layers)].index(start) :]:
-            x = run_up(layer, x, method)
-            maps += [x] * (name in backbone.taps)
-        return self.log_odds(self.model.features(torch.cat(maps, 1)))
+    def _from_first_tap(self, first: Tensor) -> Tensor:
+        """The log odds (N×1), from the maps of the lowest layer that the model reads."""
+        layers, (tap, *higher) = self.model.backbone.layers, self.model.backbone.taps
+        above = layers[depth_of(chain(layers), tap) :]
+        maps = [values for _, values in stream(above, first, higher)] if higher else []
+        return self.log_odds(torch.cat([first, *maps], dim=1))[:, None]
 
     def probability(self, xs: Tensor | None = None, precision: Precision = "float32") -> Tensor:
         """For N×3×H×W inputs, or for the photo itself."""
         with self.model.using(precision):
             inputs = (self.x if xs is None else xs).split(1)
             return (
-                torch.cat([self.log_odds(self.model.features(x)) for x in inputs]).sigmoid().cpu()
+                torch.cat([self.log_odds(self.model.backbone(x)) for x in inputs]).sigmoid().cpu()
             )
 
     def backwards(self, method: Method) -> Tensor:
         """3×H×W. The method's rule holds at VGG-16's ReLUs; above them it is the gradient."""
         with self.model.using(), torch.enable_grad():
             x = self.x.clone().requires_grad_()
-            return torch.autograd.grad(self._from(None, x, method), x)[0][0].cpu()
+            backbone = self.model.backbone
+            taps = stream(backbone.layers, x, backbone.taps, partial(run_up, method=method))
+            evidence = self.log_odds(torch.cat([maps for _, maps in taps], dim=1))
+            return torch.autograd.grad(evidence, x)[0][0].cpu()
 
     def occluded(
         self, size: int = 48, stride: int = 32, precision: Precision = "fastest"
@@ -89,21 +90,13 @@ class Word:
                 size,
                 stride,
                 tap,
-                lambda maps: self._from(tap, maps)[:, None],
+                self._from_first_tap,
                 precision,
             )
-        drops = (result.clean_logits - result.logits)[..., 0]
-        total, count = torch.zeros(2, *self.x.shape[2:])
-        for (i, j), drop in zip(
-            torch.ones_like(drops).nonzero().tolist(), drops.flatten(), strict=True
-        ):
-            square = slice(i * stride, i * stride + size), slice(j * stride, j * stride + size)
-            total[square] += drop
-            count[square] += 1
+        drops = per_pixel((result.clean_logits - result.logits)[..., 0], size, stride)
         # A strip at the far edges may lie under no square. It takes its neighbours' values.
-        height, width = ((n - 1) * stride + size for n in drops.shape)
-        missing = (0, self.frame[0] - width, 0, self.frame[1] - height)
-        return F.pad((total / count)[None, :height, :width], missing, "replicate")[0]
+        missing = (0, self.frame[0] - drops.shape[1], 0, self.frame[1] - drops.shape[0])
+        return F.pad(drops[None], missing, "replicate")[0]
 
     def picture(self, probe: str) -> Tensor:
         """Occlusion's H×W, or a backward probe's 3×H×W."""
@@ -119,13 +112,11 @@ def by_patch(picture: Tensor) -> Tensor:
 
 
 def rank_correlation(a: Tensor, b: Tensor) -> float:
-    """Spearman's, with ties sharing their mean rank. A constant map resembles nothing: 0."""
+    """Spearman's, of two maps. A constant map resembles nothing: 0."""
+    from scipy.stats import spearmanr  # it takes a second to load
 
-    def ranks(values: Tensor) -> Tensor:
-        _, group, counts = values.flatten().unique(return_inverse=True, return_counts=True)
-        return (counts.cumsum(0) - counts / 2)[group]
-
-    return float(torch.corrcoef(torch.stack([ranks(a), ranks(b)]))[0, 1].nan_to_num(0))
+    varies = a.max() > a.min() and b.max() > b.min()
+    return float(spearmanr(a.flatten(), b.flatten()).statistic) if varies else 0.0
 
 
 def edges(x: Tensor) -> Tensor:
@@ -150,7 +141,7 @@ def scrambled(word: Word, seed: int = 0) -> Iterator[tuple[str, Word]]:
     """
     stages = {
         "LSTM": ("language",),
-        "recognition": ("recognition", "neck"),
+        "recognition": ("recognition", "neck", "namer"),
         "block 5": ("backbone.layers.conv5",),
         "block 4": ("backbone.layers.conv4",),
         "blocks 1-3": tuple(f"backbone.layers.conv{block}" for block in (1, 2, 3)),

@@ -1,4 +1,7 @@
-"""The language model: an LSTM that reads a region's code and then says one word at a time."""
+"""The language model: DenseCap §3.1.4; lesson 12.
+
+An LSTM reads a region's code, and then says one word at a time.
+"""
 
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -8,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.datasets.words import END, PADDING, UNKNOWN
+from helpers.densecap.localization import masked_mean
 
 
 class State(NamedTuple):
@@ -52,11 +56,16 @@ class LanguageModel(nn.Module):
             h = self.lstm(inputs)[0][:, 1:]
         return self.output(h + region if self.shortcut else h)
 
-    def surprise(self, codes: Tensor, words: Tensor) -> Tensor:
-        """−log p of each word, and 0 for padding: R×T."""
+    def nll(self, codes: Tensor, words: Tensor) -> Tensor:
+        """The negative log likelihood (NLL) of each word, and 0 for padding: R×T."""
         logits = self(codes, words).float().flatten(0, 1)
         each = F.cross_entropy(logits, words.flatten(), ignore_index=PADDING, reduction="none")
         return each.view_as(words)
+
+    def losses(self, codes: Tensor, words: Tensor, positive: Tensor) -> dict[str, Tensor]:
+        """The caption loss (§3.2), over the positives' words: N×B×D, N×B×T and N×B."""
+        each = self.nll(codes.flatten(0, 1), words.flatten(0, 1)).view_as(words)
+        return {"caption": masked_mean(each, positive[..., None] & (words != PADDING))}
 
     def step(self, x: Tensor, state: State) -> State:
         """One step of the same LSTM. x is R×hidden, or 1×hidden if all regions read one word."""
@@ -78,10 +87,13 @@ class LanguageModel(nn.Module):
         return self.output(state.h + state.hint).log_softmax(1, torch.float32)
 
     @torch.no_grad()
-    def decode(self, codes: Tensor, max_words: int, beam: int = 1) -> tuple[Tensor, Tensor]:
+    def decode(
+        self, codes: Tensor, max_words: int, beam: int = 1, once: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The best caption found for each code (R×T, filled with END), and its log probability.
 
-        It follows the `beam` likeliest beginnings; 1 is greedy. <UNK> and silence are barred.
+        It follows the `beam` likeliest beginnings; 1 is greedy. <UNK> and silence are barred,
+        and so is a second use of any word for which `once` (V) is True.
         """
         if not 1 <= beam <= 100:
             raise ValueError(f"beam must be from 1 to 100, not {beam}.")
@@ -93,6 +105,8 @@ class LanguageModel(nn.Module):
         for place in range(max_words if regions else 0):
             scores = self.next_word(state)
             scores[:, UNKNOWN] = -torch.inf
+            if once is not None:
+                scores.scatter_add_(1, words, torch.where(once[words], -torch.inf, 0))
             if place:  # a finished caption stays as it is, at no further cost
                 scores = torch.where(words[:, -1:] == END, only_end, scores)
             else:

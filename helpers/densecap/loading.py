@@ -1,16 +1,17 @@
 """Captioners to and from checkpoints. What is VGG-16's own stays on the hub."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from helpers.convnet.loading import as_tuples, checkpoint_path
+from helpers.convnet.loading import checkpoint_path
 from helpers.core.checkpoints import expand, load_tensors, save_tensors, shrink, weights_fingerprint
-from helpers.core.device import keep_freed_memory, pick_device
+from helpers.core.device import place
 from helpers.core.paths import PathLike
+from helpers.core.settings import as_tuples, to_json
 from helpers.datasets.words import Vocabulary
 from helpers.densecap.configuration import Configuration
+from helpers.densecap.course import new_captioner
 from helpers.densecap.fcln import FCLN
 
 
@@ -23,7 +24,7 @@ def save_captioner(model: FCLN, path: PathLike, bits: int = 16) -> None:
     header = {
         "model": "fcln",
         "name": model.name,
-        "configuration": asdict(model.configuration),
+        "configuration": to_json(model.configuration),
         "words": model.vocabulary.words[2:],
         "threshold": model.threshold,
         "domain": model.domain,
@@ -33,12 +34,11 @@ def save_captioner(model: FCLN, path: PathLike, bits: int = 16) -> None:
 
 
 def load_captioner(model: PathLike = "fcln", device: str | torch.device | None = None) -> FCLN:
-    """The course's "fcln", a checkpoint or a run's folder: in eval mode, on the best device."""
-    keep_freed_memory()
+    """Our "fcln" or "fcln-flickr", a checkpoint or a run: in eval mode, on the best device."""
     if str(model) in ("vgg16", "dinov2"):
         raise ValueError(f"{model} is not a captioner. Give 'fcln' or a checkpoint of one.")
     net = read_captioner(checkpoint_path(model))
-    return net.to(pick_device(device), memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    return place(net, device).eval()
 
 
 def read_captioner(path: Path) -> FCLN:
@@ -49,7 +49,9 @@ def read_captioner(path: Path) -> FCLN:
         configuration = Configuration(**as_tuples(header["configuration"]))
         words, frozen = Vocabulary(header["words"]), header["frozen"]
         with torch.random.fork_rng([]):  # loading must not disturb a seeded experiment
-            model = FCLN(words, configuration, pretrained=bool(frozen), name=header["name"])
+            model = new_captioner(
+                words, configuration, pretrained=bool(frozen), name=header["name"]
+            )
         if frozen:
             if frozen != model.hub_fingerprint:
                 raise ValueError(f"{path} was trained on other VGG-16 weights than those here.")

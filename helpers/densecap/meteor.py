@@ -9,15 +9,11 @@ from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from helpers.datasets.words import plain
+from helpers.datasets.words import SMALL_WORDS, plain
 
 Scorer = Callable[[str, Sequence[str]], float]  # a caption and its references -> 0 to 1
 
 SCORES = {"meteor": "METEOR 1.5", "words": "word score"}
-SMALL_WORDS = frozenset(
-    "a an the of in on at to with and or for from by is are his her its their some one two "
-    "another other this that up it people".split()
-)
 
 
 def word_score(caption: str, references: Sequence[str]) -> float:

@@ -1,4 +1,7 @@
-"""The dense-captioning mAP: a region counts when both its box and its phrase are near enough."""
+"""The dense-captioning mAP: DenseCap §4.1; lesson 14.
+
+A region counts when both its box and its phrase are near enough.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -56,7 +59,7 @@ class Matches:
 def match(found: Regions, photo: Annotated, score: Scorer = word_score) -> Matches:
     """Matching comes before any threshold: a poor detection still uses up its true box."""
     true_boxes, references = merge_truth(torch.from_numpy(photo.boxes), photo.phrases)
-    found = found.take(found.scores.argsort(descending=True, stable=True).tolist())
+    found = found.best_first()
     # Column 0 stands for no box at all, and wins when every overlap is zero.
     overlaps = np.pad(iou(found.boxes.double(), true_boxes.double()).numpy(), ((0, 0), (1, 0)))
     truth, first = overlaps.argmax(1) - 1, np.zeros(len(found), bool)

@@ -29,7 +29,10 @@ class Regions:
         captions = [self.captions[i] for i in indices]
         return Regions(self.boxes[indices], self.scores[indices], captions)
 
-    def worth_showing(self, threshold: float = -math.inf, most: int = 10) -> "Regions":
+    def best_first(self) -> "Regions":
+        return self.take(self.scores.argsort(descending=True, stable=True).tolist())
+
+    def worth_showing(self, threshold: float = -math.inf, most: int = 12) -> "Regions":
         """The best regions above a logit, without a phrase said twice of the same thing."""
         start, end = self.boxes[:, :2], self.boxes[:, 2:]
         area = centre_and_size(self.boxes)[1].prod(1)

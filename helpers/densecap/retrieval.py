@@ -1,4 +1,7 @@
-"""Searching photos with a phrase: which region would most likely have been described so?"""
+"""Searching photos with a phrase: DenseCap §4.2; lesson 15.
+
+Which region would most likely have been described so?
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -11,15 +14,14 @@ from torch import Tensor
 from helpers.core.caches import Stored, cached
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import Precision, device_of, precision_name
+from helpers.core.files import file_version
 from helpers.core.progress import progress
 from helpers.datasets.decoding import report_unreadable
 from helpers.datasets.folders import PhotoSet
 from helpers.datasets.images import BadPhotoError, load_image
-from helpers.datasets.words import Vocabulary, plain
-from helpers.densecap.backbone import file_version
+from helpers.datasets.words import SMALL_WORDS, Vocabulary, plain
 from helpers.densecap.fcln import FCLN, Found
 from helpers.densecap.language import LanguageModel, State
-from helpers.densecap.meteor import SMALL_WORDS
 
 REGIONS, REGION_NMS = 30, 0.5  # kept for each photo; a looser NMS keeps a shirt beside its wearer
 MOST_QUERY_WORDS = 30
@@ -44,8 +46,7 @@ def searchable(model: FCLN, photo_path: Path, precision: Precision) -> Found:
     """The regions of one photo that a search looks at."""
     photo = load_image(photo_path)
     with model.using(precision):
-        seen = model.look(photo)
-        return model.detect(seen, model.candidates(photo, seen), REGION_NMS).take(slice(REGIONS))
+        return model.detect(model.look(photo), nms=REGION_NMS).take(slice(REGIONS))
 
 
 class RegionIndex:

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from helpers.core.distributed import on_rank_zero
 from helpers.core.paths import PathLike
 from helpers.core.records import Record, load_record
-from helpers.core.runs import Line, run_record, trained
-from helpers.core.together import by_leader
+from helpers.core.runs import run_record, trained
+from helpers.core.training import Line
 from helpers.datasets.images import load_image
 from helpers.datasets.regions import RegionSet
 from helpers.densecap.fcln import FCLN
@@ -42,7 +43,7 @@ def train(
             _report(trainer, folder, command, note).save(folder / "log.json")
 
     with trained(trainer, folder, snapshot, after_epoch):
-        by_leader(finish)
+        on_rank_zero(finish)
     return load_record(folder / "log.json")
 
 

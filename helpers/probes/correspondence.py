@@ -9,9 +9,9 @@ from PIL import Image
 from torch import Tensor
 
 from helpers.convnet.classifier import Classifier
+from helpers.convnet.layers import activations
 from helpers.core.device import computing_in, device_of
 from helpers.datasets.faces import PARTS, Face
-from helpers.probes.forward import activations
 
 TEMPLATE = (0.35 + 0.42j, 0.65 + 0.42j, 0.5 + 0.66j)  # x + iy, as shares of the input's side
 

@@ -1,4 +1,4 @@
-"""The deconvnet (§2.1): from one activation back to the pixels that caused it.
+"""The deconvnet, from one activation back to its pixels: Zeiler & Fergus §2.1; lesson 03.
 
 On the way down, each layer unpools, rectifies and applies its filters transposed. A pool's
 gradient already is unpooling (shared switches add), and a convolution's is its transposed
@@ -18,13 +18,12 @@ from contextlib import contextmanager
 from typing import Any, Literal, get_args
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.convnet.contrast import contrast_norm
-from helpers.core.device import Precision, computing_in, device_of
-from helpers.probes.chain import Chain, Pair, chain, depth_of, evaluating, one_input
-from helpers.probes.fields import Box, crop, map_shapes, reaches, receptive_field
+from helpers.convnet.layers import Chain, chain, depth_of, one_input
+from helpers.core.device import Precision, computing_in, device_of, evaluating
+from helpers.probes.fields import Pair
 
 Method = Literal["deconvnet", "masked", "guided", "gradient"]
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -66,7 +65,7 @@ def run_up(layer: nn.Module, x: Tensor, method: Method) -> Any:
 
 
 @contextmanager
-def _tracing(model: nn.Module, layer: str, method: Method, precision: Precision) -> Iterator[Chain]:
+def tracing(model: nn.Module, layer: str, method: Method, precision: Precision) -> Iterator[Chain]:
     if method not in METHODS:
         raise ValueError(f"method is one of {', '.join(METHODS)}, not {method!r}.")
     layers = chain(model)
@@ -79,7 +78,7 @@ def _tracing(model: nn.Module, layer: str, method: Method, precision: Precision)
         yield layers[: depth_of(layers, layer)]
 
 
-def _down(kept: Tensor, x: Tensor, method: Method) -> Tensor:
+def run_down(kept: Tensor, x: Tensor, method: Method) -> Tensor:
     start = torch.ones_like(kept) if method == "gradient" else kept.detach()
     return torch.autograd.grad(kept, x, start)[0]
 
@@ -103,7 +102,7 @@ def project(
     `position` is (row, column), the channel's strongest by default; dense layers have none.
     An activation of zero gives zeros.
     """
-    with _tracing(model, layer, method, precision) as layers:
+    with tracing(model, layer, method, precision) as layers:
         x = maps = one_input(model, x).requires_grad_()
         for _, module in layers:
             maps = run_up(module, maps, method)
@@ -111,75 +110,15 @@ def project(
             raise ValueError(f"{layer} has channels 0 to {maps.shape[1] - 1}, not {channel}.")
         kept = maps[0, channel]
         if position is not None:
-            _check_positions(torch.tensor([tuple(position)]), tuple(kept.shape), layer)
+            check_positions(torch.tensor([tuple(position)]), tuple(kept.shape), layer)
         if kept.dim():
             row, column = strongest(kept) if position is None else position
             kept = kept[row, column]
-        return _down(kept, x, method)[0]
+        return run_down(kept, x, method)[0]
 
 
-def _check_positions(positions: Tensor, shape: tuple[int, ...], layer: str) -> None:
+def check_positions(positions: Tensor, shape: tuple[int, ...], layer: str) -> None:
     if len(shape) != 2:
         raise ValueError(f"{layer} has no positions. Leave `position` out.")
     if positions.shape[1] != 2 or ((positions < 0) | (positions >= torch.tensor(shape))).any():
         raise ValueError(f"A position in {layer} is (row, column) within {shape[0]}×{shape[1]}.")
-
-
-def project_fields(
-    model: nn.Module,
-    xs: Tensor,
-    layer: str,
-    channels: Tensor,
-    positions: Tensor,
-    method: Method = "deconvnet",
-    precision: Precision = "float32",
-) -> Tensor:
-    """Many projections, each cut to its receptive field: N×3×H×W -> N×3×field×field.
-
-    Takes a channel (N) and a position (N×2) for each input. The values are `project`'s, but
-    only the field is ever computed. Where a field overhangs the image it holds zeros.
-    """
-    field = receptive_field(model, layer)
-    positions = positions.long().cpu()
-    with _tracing(model, layer, method, precision) as layers:
-        shapes = [xs.shape[1:], *map_shapes(layers, xs.shape[1:])]
-        _check_positions(positions, tuple(shapes[-1][1:]), layer)
-        if ((channels < 0) | (channels >= shapes[-1][0])).any():
-            raise ValueError(f"{layer} has channels 0 to {shapes[-1][0] - 1}.")
-        # Where each field begins in every layer's input, from the top down.
-        corners = [positions]
-        for reach in reversed(reaches(layers)):
-            corners.insert(0, corners[0] * torch.tensor(reach.stride) - torch.tensor(reach.padding))
-        pieces = [
-            crop(x, Box(top, left, *field.size))
-            for x, (top, left) in zip(xs, corners[0].tolist(), strict=True)
-        ]
-        patches = torch.stack(pieces).detach()
-        patches = patches.to(device_of(model), memory_format=torch.channels_last)
-
-        results = []
-        batch = max(1, 150_000 // (field.size[0] * field.size[1]))  # keeps the maps in the cache
-        for rows in torch.arange(len(xs)).split(batch):
-            x = maps = patches[rows].requires_grad_()
-            for (_, module), shape, corner in zip(layers, shapes, corners, strict=False):
-                maps = _up_within(module, maps, corner[rows], shape, method)
-            results.append(_down(maps[torch.arange(len(rows)), channels[rows].long()], x, method))
-        return torch.cat(results)
-
-
-def _up_within(
-    layer: nn.Module, x: Tensor, corners: Tensor, shape: tuple[int, ...], method: Method
-) -> Any:
-    """`run_up` on windows of a C×H×W map. The windows hold their own padding."""
-    if not isinstance(layer, nn.Conv2d | nn.MaxPool2d):
-        return run_up(layer, x, method)
-    rows = corners[:, :1] + torch.arange(x.shape[2])
-    columns = corners[:, 1:] + torch.arange(x.shape[3])
-    inside = ((rows >= 0) & (rows < shape[1]))[:, :, None]
-    inside = inside & ((columns >= 0) & (columns < shape[2]))[:, None, :]
-    if not inside.all():
-        padding = 0 if isinstance(layer, nn.Conv2d) else -torch.inf  # padding never wins a pool
-        x = x.permute(0, 2, 3, 1).where(inside[..., None].to(x.device), padding).permute(0, 3, 1, 2)
-    if isinstance(layer, nn.Conv2d):
-        return F.conv2d(x, layer.weight, layer.bias, layer.stride, 0, layer.dilation, layer.groups)
-    return F.max_pool2d(x, layer.kernel_size, layer.stride, 0, layer.dilation)

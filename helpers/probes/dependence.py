@@ -8,8 +8,8 @@ from torch import Tensor
 
 from helpers.convnet.classifier import Classifier
 from helpers.core.device import Precision
-from helpers.probes.chain import Pair
 from helpers.probes.deconvnet import strongest
+from helpers.probes.fields import Pair
 from helpers.probes.occlusion import Occlusion, occlusion
 from helpers.probes.top import Gallery, look_at_peaks
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from helpers.convnet.classifier import Classifier
+from helpers.convnet.layers import stream
 from helpers.core.caches import Stored, cached
 from helpers.core.device import computing_in, device_of
 from helpers.datasets.decoding import stream_squares
@@ -33,12 +34,12 @@ def nearness(snapshots: Mapping[int, Classifier], photos: PhotoSet) -> Curves:
         final, layers = models[-1], conv_stages(models[-1])
         steps, device = final.preprocessing, device_of(final)
         sums: dict[tuple[str, int], Tensor] = defaultdict(lambda: torch.zeros(()).double())
-        with computing_in("float32", device):
+        with torch.no_grad(), computing_in("float32", device):
             for _, squares in stream_squares(photos, steps, 8, "comparing snapshots"):
                 x = steps.inputs(squares, device)
-                last = {name: _cells(maps).clone() for name, maps in final.stream(x, layers)}
+                last = {name: _cells(maps) for name, maps in stream(final, x, layers)}
                 for n, model in enumerate(models):
-                    for name, maps in model.stream(x, layers):
+                    for name, maps in stream(model, x, layers):
                         a, b = _cells(maps), last[name]
                         parts = [
                             a.new_full(a.shape[1:], len(a)),

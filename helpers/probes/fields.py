@@ -1,4 +1,4 @@
-"""Receptive fields: which pixels can reach a unit."""
+"""Receptive fields, or which pixels can reach a unit: Zeiler & Fergus §4; lesson 01."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,48 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from helpers.probes.chain import Chain, Pair, Reach, chain, depth_of, reach_of
+from helpers.convnet.contrast import ContrastNorm
+from helpers.convnet.layers import Chain, chain, depth_of
+
+Pair = tuple[int, int]
+
+
+# Layers that treat each position on its own (in eval mode).
+POINTWISE = (
+    *(nn.ReLU, nn.LeakyReLU, nn.ReLU6, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
+    *(nn.LocalResponseNorm, ContrastNorm, nn.Dropout, nn.Dropout2d, nn.Identity),
+)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Output cell i reads `extent` input cells from i·stride − padding. Each is (down, across)."""
+
+    extent: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+
+
+def reach_of(layer: nn.Module) -> Reach | None:
+    """None if we cannot tell which inputs an output reads."""
+    if type(layer) in POINTWISE or (type(layer) is nn.BatchNorm2d and layer.track_running_stats):
+        return Reach()
+    if type(layer) not in (nn.Conv2d, nn.MaxPool2d):
+        return None
+    assert isinstance(layer, nn.Conv2d | nn.MaxPool2d)
+    if isinstance(layer, nn.Conv2d) and layer.padding_mode != "zeros":
+        return None
+    kernel, dilation = _pair(layer.kernel_size), _pair(layer.dilation)
+    extent = (dilation[0] * (kernel[0] - 1) + 1, dilation[1] * (kernel[1] - 1) + 1)
+    if layer.padding == "same":
+        padding = ((extent[0] - 1) // 2, (extent[1] - 1) // 2)
+    else:
+        padding = (0, 0) if isinstance(layer.padding, str) else _pair(layer.padding)
+    return Reach(extent, _pair(layer.stride), padding)
+
+
+def _pair(value: int | tuple[int, ...]) -> Pair:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
 class Box(NamedTuple):

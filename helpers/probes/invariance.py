@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from helpers.convnet.classifier import Classifier
+from helpers.convnet.layers import activations, one_input
 from helpers.core.device import computing_in
-from helpers.probes.chain import one_input
-from helpers.probes.forward import activations
 
 Change = Literal["shift", "scale", "turn"]
 SWEEPS: dict[Change, tuple[float, ...]] = {  # the paper does not give its own

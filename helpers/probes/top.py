@@ -1,4 +1,4 @@
-"""The strongest activations of every channel over a set of photos (Fig. 2)."""
+"""Each channel's strongest activations over many photos: Zeiler & Fergus §4, Fig. 2; lesson 05."""
 
 import random
 from collections.abc import Sequence
@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from helpers.convnet.classifier import Classifier
+from helpers.convnet.layers import activations, chain, depth_of, stream
 from helpers.core.caches import Stored, recall, remember
 from helpers.core.checkpoints import load_tensors, save_tensors, weights_fingerprint
-from helpers.core.device import Precision, computing_in, device_of, precision_name
+from helpers.core.device import Precision, computing_in, device_of, evaluating, precision_name
 from helpers.core.paths import PathLike, shipped
 from helpers.datasets.decoding import stream_squares, warn_of_skipped
 from helpers.datasets.folders import PhotoSet
 from helpers.datasets.images import load_image
 from helpers.datasets.preprocessing import Fit, Preprocessing
-from helpers.probes.chain import chain, depth_of, evaluating
-from helpers.probes.deconvnet import Method, project_fields
+from helpers.probes.deconvnet import Method
+from helpers.probes.fast.patches import project_fields
 from helpers.probes.fields import crop, reaches, receptive_field
-from helpers.probes.forward import activations
 
 
 class Top(NamedTuple):
@@ -204,11 +204,11 @@ def top_activations(
     steps, device = _framing(model, fit), device_of(model)
     best: dict[str, Top] = {}
     skipped = set(range(len(photos)))
-    with evaluating(model), computing_in(precision, device):
+    with torch.no_grad(), evaluating(model), computing_in(precision, device):
         for indices, squares in stream_squares(photos, steps, 16, f"scanning with {model.name}"):
             skipped -= set(indices)
             x = steps.inputs(squares, device)
-            for name, maps in model.stream(x, layers):
+            for name, maps in stream(model, x, layers):
                 values, positions = peaks(maps)
                 who = torch.tensor(indices, device=device).expand(maps.shape[1], -1)
                 best[name] = _merge(

@@ -1,9 +1,8 @@
 """Figures and widgets. They draw what the other packages compute."""
 
-from helpers.densecap.backbone import as_picture
+from helpers.show.ablation import ablation_plot, ablation_table, ensemble_table, fig5, frequencies
 from helpers.show.boxes import draw_boxes, draw_grid, draw_regions
-from helpers.show.changes import covered_faces, delta_table, invariance
-from helpers.show.describing import (
+from helpers.show.captioning import (
     ap_grid,
     captions,
     draw_truth,
@@ -14,25 +13,25 @@ from helpers.show.describing import (
     table_one,
     table_two,
     train_captioner_live,
-    word_choices,
 )
-from helpers.show.explaining import probe_sheet
-from helpers.show.learning import filter_sizes, train_live, training_log
+from helpers.show.explain import probe_sheet
+from helpers.show.features import fig2, fig4, nearness_curves, top_nine
+from helpers.show.invariances import covered_faces, delta_table, invariance
 from helpers.show.network import (
     answers,
     architecture,
+    choices,
     feature_maps,
     fields,
     layer_table,
     numbers,
     projections,
 )
-from helpers.show.occluding import dependence_table, fig6
+from helpers.show.occlusion import fig6
 from helpers.show.page import Picture, Table, images, lines
-from helpers.show.scores import confusion, learning_curve, per_layer, transfer_table
-from helpers.show.sheets import fig2, fig4, nearness_curves, recorded_nearness, top_nine
-from helpers.show.tiles import filter_sheet, heat, seen_by, stretch, to_image, to_pixels
-from helpers.show.variants import ablation_plot, ablation_table, ensemble_table, fig5, frequencies
+from helpers.show.tiles import filter_sheet, seen_by, stretch, to_image, to_pixels
+from helpers.show.training import train_live, training_log
+from helpers.show.transfer import confusion, learning_curve, per_layer, transfer_table
 
 __all__ = [
     "Picture",
@@ -42,12 +41,11 @@ __all__ = [
     "answers",
     "ap_grid",
     "architecture",
-    "as_picture",
     "captions",
+    "choices",
     "confusion",
     "covered_faces",
     "delta_table",
-    "dependence_table",
     "draw_boxes",
     "draw_grid",
     "draw_regions",
@@ -61,10 +59,8 @@ __all__ = [
     "fig5",
     "fig6",
     "filter_sheet",
-    "filter_sizes",
     "five_losses",
     "frequencies",
-    "heat",
     "hits",
     "images",
     "invariance",
@@ -76,7 +72,6 @@ __all__ = [
     "per_layer",
     "probe_sheet",
     "projections",
-    "recorded_nearness",
     "seen_by",
     "stretch",
     "strip",
@@ -89,5 +84,4 @@ __all__ = [
     "train_live",
     "training_log",
     "transfer_table",
-    "word_choices",
 ]

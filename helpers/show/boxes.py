@@ -12,11 +12,24 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
 from helpers.densecap.boxes import rescale
+from helpers.densecap.localization import grid_lines
 from helpers.densecap.results import Regions
-from helpers.densecap.sampler import grid_lines
 
-# Okabe and Ito's light colours, and tints of their dark ones: black letters read well on all.
-INKS = ("#F0E442", "#56B4E9", "#E69F00", "#5FD3B0", "#F2A7D0", "#FFFFFF", "#FF9B6B", "#B8C4FF")
+# Okabe and Ito's light colours first, then other tints: black letters read well on all.
+INKS = (
+    "#F0E442",
+    "#56B4E9",
+    "#E69F00",
+    "#5FD3B0",
+    "#F2A7D0",
+    "#FFFFFF",
+    "#FF9B6B",
+    "#B8C4FF",
+    "#A6E22E",
+    "#FF7F8E",
+    "#7FEAF2",
+    "#D2B48C",
+)
 NOTHING = "no region is confident enough"
 
 
@@ -73,7 +86,9 @@ def draw_boxes(
     pen = ImageDraw.Draw(canvas)
     for n in reversed(range(len(corners))):  # the best on top
         if line > 1:
-            pen.rectangle((corners[n] + [-1, -1, 1, 1]).tolist(), outline="black", width=line + 2)
+            pen.rectangle(
+                (corners[n] + [-1, -1, 1, 1]).tolist(), outline="black", width=2 * line - 1
+            )
         pen.rectangle(corners[n].tolist(), outline=inks[n % len(inks)], width=line)
     starts = corners[: len(labels), :2].round().clip(0)
     above = starts - [0, font.size + 6]  # inside its box, a label would hide a small thing
@@ -86,15 +101,36 @@ def draw_boxes(
     return canvas
 
 
+def draw_listed(
+    photo: Image.Image, boxes: Any, phrases: Sequence[str], side: int = 480
+) -> Image.Image:
+    """Numbered boxes, with their phrases beside the photo in the same colours."""
+    drawn = draw_boxes(photo, boxes, [str(n + 1) for n in range(len(phrases))], side, line=2)
+    font, lines = _font(max(15, side // 40)), [f"{n}  {p}" for n, p in enumerate(phrases, start=1)]
+    step, widths = font.size + 9, [int(font.getlength(line)) + 10 for line in lines]
+    size = drawn.width + 6 + max(widths, default=0), max(drawn.height, int(step * len(lines)))
+    canvas = Image.new("RGB", size, "white")
+    canvas.paste(drawn)
+    pen, left = ImageDraw.Draw(canvas), drawn.width + 5
+    for n, (line, width) in enumerate(zip(lines, widths, strict=True)):
+        place = [left, n * step, left + width, (n + 1) * step - 3]
+        pen.rectangle(place, INKS[n % len(INKS)], "grey")
+        pen.text((left + 5, n * step + 2), line, "black", font)
+    return canvas
+
+
+def worded(regions: Regions, confidences: bool) -> list[str]:
+    pairs = zip(regions.captions, regions.scores.sigmoid().tolist(), strict=True)
+    return [f"{caption} ({share:.2f})" if confidences else caption for caption, share in pairs]
+
+
 def draw_regions(
     photo: Image.Image, regions: Regions, side: int = 480, confidences: bool = False
 ) -> Image.Image:
     """Captioned regions. If there are none, the picture says so."""
     if not len(regions):
         return draw_boxes(photo, [0, 0, *photo.size], [NOTHING], side, ["white"], line=1)
-    pairs = zip(regions.captions, regions.scores.sigmoid().tolist(), strict=True)
-    labels = [f"{caption} {share:.2f}" if confidences else caption for caption, share in pairs]
-    return draw_boxes(photo, regions.boxes, labels, side)
+    return draw_listed(photo, regions.boxes, worded(regions, confidences), side)
 
 
 def draw_grid(

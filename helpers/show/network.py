@@ -8,9 +8,9 @@ from matplotlib.patches import Rectangle
 from torch import Tensor
 
 from helpers.convnet.classifier import Classifier
+from helpers.convnet.layers import activations
 from helpers.probes.deconvnet import Method, project, strongest
 from helpers.probes.fields import LayerSummary, crop, receptive_field, summarise
-from helpers.probes.forward import activations
 from helpers.probes.top import conv_stages
 from helpers.show.page import COLOURS, Picture, Table, put, style
 from helpers.show.tiles import heat, mosaic, seen_by, stretch, to_image

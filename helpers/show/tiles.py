@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
 from helpers.convnet.classifier import Classifier
+from helpers.densecap.fcln import FCLN
 from helpers.probes.top import Gallery
 
 
@@ -33,7 +34,7 @@ def data_uri(image: Image.Image) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def seen_by(model: Classifier, x: Tensor) -> Image.Image:
+def seen_by(model: Classifier | FCLN, x: Tensor) -> Image.Image:
     """An input (1×3×H×W) as a photo again."""
     return Image.fromarray(model.preprocessing.restore(x).numpy())
 

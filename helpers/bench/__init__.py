@@ -1,1 +1,0 @@
-"""`seetell bench`: each job beside its peer, in processes of their own."""

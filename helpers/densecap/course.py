@@ -1,0 +1,169 @@
+"""What the course's FCLN has and the paper's has not, so that a CPU can train it in an hour.
+
+VGG-16 stays frozen. A small neck learns in its place, the recognition network is told where its
+box lies, and VGG-16's own classifier helps to name what is in it. Lessons 12 and 13 use them.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from helpers.convnet.layers import linear
+from helpers.convnet.pretrained import pretrained_vgg16
+from helpers.core.device import working_dtype
+from helpers.datasets.words import END, SMALL_WORDS, Vocabulary
+from helpers.densecap.boxes import centre_and_size
+from helpers.densecap.configuration import Configuration
+from helpers.densecap.fcln import FCLN, Found, Recognition
+from helpers.densecap.localization import sample
+from helpers.densecap.results import Regions
+
+
+def centred_relu(x: Tensor, dim: int = -1) -> Tensor:
+    """A ReLU of the standardised values along `dim`, less its usual mean.
+
+    When a layer's thousands of inputs are all positive, one step of Adam moves them all the same
+    way and can switch a unit off for good.
+    """
+    return (F.layer_norm(x.movedim(dim, -1), [x.shape[dim]]).relu() - 0.4).movedim(-1, dim)
+
+
+def _tamed(features: Tensor) -> Tensor:
+    """A root, or VGG's few huge values would drown the rest. At 0 its slope would be infinite."""
+    return features.add(0.01).sqrt()
+
+
+class Neck(nn.Module):
+    """A few trained convolutions on the frozen ones: what a CPU can afford of fine-tuning.
+
+    N×C×H×W -> `width` maps for placing boxes, then `gist` maps for naming what is in them.
+    """
+
+    def __init__(self, channels: int, width: int, gist: int, dropout: float) -> None:
+        super().__init__()
+        self.mean: Tensor
+        self.spread: Tensor
+        self.register_buffer("mean", torch.zeros(channels, 1, 1))
+        self.register_buffer("spread", torch.ones(channels, 1, 1))
+        self.dropout = dropout / 2
+        self.narrow, self.gist = nn.Conv2d(channels, width, 1), nn.Conv2d(channels, gist, 1)
+        self.scene = nn.Linear(width, width)
+        self.blocks = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+
+    def calibrate(self, cells: Tensor) -> None:
+        """Note each channel's usual value and spread, from M×C cells of training photos."""
+        spread, mean = torch.std_mean(_tamed(cells.float()), dim=0)
+        self.mean.copy_(mean.view_as(self.mean))
+        self.spread.copy_(spread.view_as(self.mean) + 0.05)
+
+    def forward(self, features: Tensor, mask: Tensor) -> Tensor:
+        """`mask` (N×1×H×W) is False for a batch's padding, which comes out as zeros."""
+        scale = F.dropout(
+            self.spread.reciprocal().expand(len(features), -1, 1, 1), self.dropout, self.training
+        )
+        standard = (_tamed(features) - self.mean.to(features)).mul_(scale.to(features))
+        x = self.narrow(standard)
+        # Every cell is told what the whole photo holds, which decides what is worth a mention.
+        x = x + self.scene((centred_relu(x, 1) * mask).amax((2, 3)) - 1.5)[:, :, None, None]
+        for block in self.blocks:
+            x = x + block(centred_relu(x, 1) * mask)
+        return torch.cat([centred_relu(x, 1), self.gist(standard)], dim=1) * mask
+
+
+class CourseRecognition(Recognition):
+    """It is also told where its box lies, and its code ends with the gist of what is inside.
+
+    The grid is good for placing a box. A plain average learns words from far fewer examples.
+    """
+
+    def __init__(self, channels: int, grid: int, width: int, dropout: float, gist: int) -> None:
+        super().__init__(channels, grid, width, dropout, gist)
+        self.parts, self.place = [channels, gist], nn.Linear(6, width)
+
+    def encode(self, features: Tensor, boxes: Tensor, sizes: Tensor) -> Tensor:
+        layout, content = features.split(self.parts, dim=1)
+        centre, size = centre_and_size(boxes)
+        middle = torch.cat([centre - size / 3, centre + size / 3], dim=-1)
+        gist = sample(content, middle, 3).mean((3, 4))
+        centre, size = centre / sizes[:, None], size / sizes[:, None]
+        where = torch.cat([4 * centre - 2, 4 * size - 2, size.clamp(min=0.01).log() + 1], dim=-1)
+        hidden = centred_relu(self.fc6(self.blocks(layout, boxes)) + self.place(where))
+        return torch.cat([centred_relu(self.fc7(self.drop(hidden))), centred_relu(gist)], dim=-1)
+
+
+@cache
+@torch.inference_mode(False)
+def _vgg_classifier(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """The weights and biases of its last three layers: half a gigabyte that no checkpoint holds."""
+    return [values.data.to(device, dtype) for values in list(pretrained_vgg16().parameters())[-6:]]
+
+
+class Namer(nn.Module):
+    """What VGG-16's frozen fc6, fc7 and 1,000 classes make of a box, and of the whole photo.
+
+    They have seen a million photos, so a few examples are enough to tie a noun to them.
+    """
+
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.units, self.drop = nn.Linear(4096, width), nn.Dropout(dropout)
+        self.classes, self.scene = nn.Linear(1000, width), nn.Linear(1000, width)
+
+    def classify(self, conv5: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """fc7 (N×R×4096) and class probabilities (N×R×1000), as if each box were a photo."""
+        w6, b6, w7, b7, w8, b8 = _vgg_classifier(conv5.device, working_dtype(conv5.device))
+        blocks = sample(conv5, boxes, 14).flatten(0, 1)  # what conv5_3 is for a 224-pixel photo
+        pool5 = F.max_pool2d(blocks, 2).to(w6.dtype).flatten(1)
+        fc7 = linear(linear(pool5, w6, b6).relu(), w7, b7).relu().unflatten(0, boxes.shape[:2])
+        return fc7, F.linear(fc7, w8, b8).softmax(-1, torch.float32)
+
+    def forward(self, conv5: Tensor, boxes: Tensor, sizes: Tensor) -> Tensor:
+        """N×512×rows×columns and N×R×4 -> N×R×width."""
+        whole = F.pad(sizes, (2, 0))[:, None]
+        parts = [self.classify(conv5, some) for some in torch.cat([whole, boxes], 1).split(128, 1)]
+        fc7, shares = (torch.cat(part, 1) for part in zip(*parts, strict=True))
+        units = self.units(self.drop(F.layer_norm(_tamed(fc7[:, 1:]), [4096])))
+        shares = 20 * (shares + 1e-8).sqrt()  # of one length, whether it is sure or not
+        return centred_relu(units + self.classes(shares[:, 1:]) + self.scene(shares[:, :1]))
+
+
+class CourseFCLN(FCLN):
+    def new_recognition(self, vgg: nn.Module, dropout: float) -> Recognition:
+        shape = self.configuration
+        self.neck = Neck(self.backbone.channels, shape.neck, shape.gist, dropout)
+        self.namer = Namer(shape.naming, min(2 * dropout, 0.5)) if shape.naming else None
+        return CourseRecognition(shape.neck, shape.grid, shape.code, dropout, shape.gist)
+
+    def features(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
+        mask = torch.ones_like(maps[:, :1], dtype=torch.bool) if mask is None else mask
+        return self.neck(maps.to(working_dtype(maps.device)), mask)
+
+    def word_codes(self, codes: Tensor, maps: Tensor, boxes: Tensor, sizes: Tensor) -> Tensor:
+        if not self.namer:
+            return codes
+        # Training the boxes through 120 million frozen weights would double the cost of a step.
+        named = self.namer(maps[:, -512:], boxes.detach(), sizes)
+        drop = self.recognition.drop  # twice over, as words are learnt by heart sooner than boxes
+        return drop(torch.cat([codes, drop(named)], dim=-1))
+
+    def say(self, found: Found, beam: int = 1) -> Regions:
+        """A region's confidence is its box's, times a power of its words' mean probability."""
+        shape, once = self.configuration, None
+        if not shape.repeats:  # "a cat lying on a cat"
+            once = torch.tensor([word not in SMALL_WORDS for word in self.vocabulary.words])
+            once = once.index_fill(0, torch.tensor(END), False).to(found.codes.device)
+        words, total = self.language.decode(found.codes, shape.max_words, beam, once)
+        scores = found.scores
+        if shape.word_weight:
+            steps = ((words != END).sum(1) + 1).clamp(max=shape.max_words)
+            scores = (scores.sigmoid() * (shape.word_weight * total / steps).exp()).logit(1e-7)
+        captions = [self.vocabulary.decode(row) for row in words.tolist()]
+        return Regions(found.boxes.cpu(), scores.cpu(), captions)
+
+
+def new_captioner(vocabulary: Vocabulary, configuration: Configuration, **options: Any) -> FCLN:
+    """An untrained model of the class that the configuration asks for."""
+    return (CourseFCLN if configuration.neck else FCLN)(vocabulary, configuration, **options)

@@ -1,0 +1,1 @@
+"""The drivers of the papers' tables. They train and score; the models live elsewhere."""

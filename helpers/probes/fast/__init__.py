@@ -1,0 +1,1 @@
+"""The probes' results, sooner. Each is tested against its plain twin one folder up."""

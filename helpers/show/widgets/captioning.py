@@ -1,0 +1,132 @@
+"""Widgets about captions (lessons 12-15)."""
+
+from pathlib import Path
+
+import ipywidgets as ui
+import torch
+
+from helpers.datasets.folders import PhotoSet
+from helpers.datasets.images import load_image
+from helpers.datasets.regions import RegionSet
+from helpers.datasets.words import END, plain
+from helpers.densecap.fcln import FCLN
+from helpers.densecap.metric import Evaluation
+from helpers.densecap.results import Regions
+from helpers.densecap.retrieval import RegionIndex
+from helpers.show.boxes import draw_regions
+from helpers.show.captioning import draw_hit, draw_truth
+from helpers.show.gallery import linked, look
+from helpers.show.page import Table
+from helpers.show.widgets.boxes import BoxPanel
+from helpers.show.widgets.markup import bars, note, row, table, tile
+from helpers.show.widgets.panel import Panel, slider
+
+
+def _text(name: str, value: str = "", placeholder: str = "") -> ui.Text:
+    return ui.Text(value, description=name, placeholder=placeholder, continuous_update=False)
+
+
+class CaptionPanel(BoxPanel):
+    model: FCLN
+
+    def said(self) -> Regions:
+        """What `model.caption` gives for this photo."""
+        model, seen = self.model, self.seen(self.model)
+        if "said" not in self.memory:
+            with model.using():
+                self.memory["said"] = model.describe(seen)
+        return self.memory["said"]  # type: ignore[no-any-return]
+
+
+class WordByWord(CaptionPanel):
+    """Draw a box and step through its caption, or put words in the model's mouth."""
+
+    def __init__(self, model: FCLN, photos: PhotoSet, start: Path | None = None) -> None:
+        self.model = model
+        self.subject(photos, start)
+        self.steps = slider("words said", 1, 0, model.configuration.max_words)
+        self.opening = _text("begin with", placeholder="your own first words")
+        self.begin([self.steps, self.opening])
+
+    def draw(self) -> str:
+        model, seen, language = self.model, self.seen(self.model), self.model.language
+        numbers = model.vocabulary.encode(self.opening.value)[:-1][:30]
+        with model.using():
+            state = language.begin(model.read(seen, self.box[None]).codes)
+            for place in range(len(numbers) + self.steps.value):
+                if place == len(numbers):
+                    if (best := int(language.next_word(state).argmax())) == END:
+                        break
+                    numbers.append(best)
+                state = language.step(language.embed.weight[numbers[place], None], state)
+            shares, words = language.next_word(state)[0].exp().topk(6)
+        options = zip((model.vocabulary.words[n] for n in words), shares.tolist(), strict=True)
+        so_far = f"So far: “{model.vocabulary.decode(numbers)}”. The next word could be:"
+        return note(so_far) + bars(options) + note(model.vocabulary.doubts(self.opening.value))
+
+
+class Captioner(CaptionPanel):
+    """A photo's best regions, and a phrase for any box that you draw."""
+
+    def __init__(self, model: FCLN, photos: PhotoSet, start: Path | None = None) -> None:
+        self.model = model
+        self.subject(photos, start)
+        self.count, self.beam = slider("at most", 12, 1, 20), slider("beam", 1, 1, 8)
+        self.doubtful = ui.Checkbox(description="doubtful ones too", indent=False)
+        self.begin([self.count, self.beam, self.doubtful])
+
+    def draw(self) -> str:
+        model, threshold = self.model, -torch.inf if self.doubtful.value else self.model.threshold
+        shown = self.said().worth_showing(threshold, self.count.value)
+        with model.using():
+            mine = model.say(model.read(self.seen(model), self.box[None]), self.beam.value)
+        picture = look(len(shown)) + linked(self.photo, shown, 400, confidences=True)
+        words = f"Your box: “{mine.captions[0]}”, confidence {mine.scores[0].sigmoid():.2f}."
+        domain = (
+            f"{model.name} was trained on {model.about()} and describes all else in their words."
+        )
+        return note(words) + picture + note(f"Point at a phrase or a box. {domain}")
+
+
+class Judge(Panel):
+    """One photo's detections beside its true regions, judged at any pair of levels."""
+
+    def __init__(self, scored: Evaluation, photos: RegionSet) -> None:
+        self.scored, self.photos = scored, photos
+        names = [(photo.path.stem, n) for n, photo in enumerate(photos)]
+        self.which = ui.Dropdown(options=names[:500], description="photo")
+        self.overlap = slider("IoU ≥", 0.5, 0.1, 0.9, 0.1)
+        self.language = slider("words >", 0.15, 0.0, 0.5, 0.05)
+        self.start([self.which, self.overlap, self.language])
+
+    def draw(self) -> str:
+        matches, photo = self.scored.matches[self.which.value], self.photos[self.which.value]
+        found = matches.found.take(list(range(min(6, len(matches.found)))))
+        kinds = matches.kinds(self.overlap.value, self.language.value)
+        rows = [
+            (caption, f"{matches.overlap[n]:.2f}", f"{matches.language[n]:.2f}", kinds[n])
+            for n, caption in enumerate(found.captions)
+        ]
+        ap = self.scored.average_precision(self.overlap.value, self.language.value)
+        caption = f"At these levels, the AP over all {len(self.photos)} photos is {ap:.1f}%."
+        pictures = row(
+            tile(draw_regions(load_image(photo.path), found, 340), "the best detections", 520),
+            tile(draw_truth(photo, 340), "the true regions", 520),
+        )
+        return pictures + table(Table(["said", "IoU", "word score", "verdict"], rows, caption))
+
+
+class Searcher(Panel):
+    """Type a phrase, and see the regions that fit it best."""
+
+    def __init__(self, index: RegionIndex, phrase: str = "a black dog") -> None:
+        self.index = index
+        self.phrase, self.count = _text("find", phrase), slider("photos", 4, 1, 12)
+        self.start([self.phrase, self.count])
+
+    def draw(self) -> str:
+        if not plain(self.phrase.value):
+            return note("Type a phrase and press Enter.")
+        found = self.index.search(self.phrase.value, self.count.value)
+        tiles = [tile(draw_hit(hit), f"{hit.path.name}: {hit.score:.1f}", 200) for hit in found]
+        return note(self.index.vocabulary.doubts(self.phrase.value)) + row(*tiles)
