@@ -21,12 +21,15 @@ def test_the_student_edition_holds_no_solution():
     for path in copies:
         notebook = nbformat.read(path, 4)
         nbformat.validate(notebook)
-        assert (
-            "<summary>Solution" not in path.read_text() and '"output_type"' not in path.read_text()
-        )
+        assert "<summary>Solution" not in path.read_text(
+            encoding="utf-8"
+        ) and '"output_type"' not in path.read_text(encoding="utf-8")
         assert sum(cell.metadata.get("tags") == ["answer"] for cell in notebook.cells) >= 3
     copies[0].write_text("my work")
-    assert main(["export", "student", "--out", "kit"]) == 1 and copies[0].read_text() == "my work"
+    assert (
+        main(["export", "student", "--out", "kit"]) == 1
+        and copies[0].read_text(encoding="utf-8") == "my work"
+    )
 
 
 def test_the_site_the_slides_and_the_figures():
@@ -34,7 +37,7 @@ def test_the_site_the_slides_and_the_figures():
         main(["export", "site", "slides", "figures", "--lessons", "0", "11", "--out", "kit"]) == 0
     )
     for path in Path("kit/site").glob("[0-9]*.html"):
-        page = BeautifulSoup(path.read_text(), "html.parser")
+        page = BeautifulSoup(path.read_text(encoding="utf-8"), "html.parser")
         assert page.select("math[display=block]") and not page.select(
             "script, [src^=http], link[href^=http]"
         )
@@ -44,8 +47,10 @@ def test_the_site_the_slides_and_the_figures():
             for image in page.select("img")
         )
         assert page.select("a[href$='.html']") and not page.select("a[href$='.ipynb']")
-    assert Path("kit/site/index.html").read_text().count("<li>") == 2
-    deck = BeautifulSoup(Path("kit/slides/00_start_here.html").read_text(), "html.parser")
+    assert Path("kit/site/index.html").read_text(encoding="utf-8").count("<li>") == 2
+    deck = BeautifulSoup(
+        Path("kit/slides/00_start_here.html").read_text(encoding="utf-8"), "html.parser"
+    )
     assert (
         len(deck.select("section")) > 15
         and deck.select("aside.notes")

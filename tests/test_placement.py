@@ -11,7 +11,6 @@ from helpers.convnet.recipe import COURSE_RECIPE, PAPER_RECIPE
 from helpers.convnet.training import renormalise
 from helpers.convnet.zfnet import ZFNet
 from helpers.core import device
-from helpers.core.device import prefetch
 from helpers.datasets.annotations import load_regions
 from helpers.densecap import configuration as dense
 from helpers.densecap.batches import View
@@ -48,9 +47,3 @@ def test_bfloat16_is_never_emulated(monkeypatch):
     )
     for name in ("cpu", "cuda", "mps"):
         assert device.pick_dtype("fastest", torch.device(name)) == torch.float32
-
-
-def test_batches_made_ahead_come_in_order_and_errors_surface():
-    assert list(prefetch(lambda n: 2 * n, range(50), META)) == list(range(0, 100, 2))
-    with pytest.raises(ZeroDivisionError):
-        list(prefetch(lambda n: 1 / n, range(-20, 20), META))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.convnet.contrast import contrast_norm
-from helpers.core.device import device_of, evaluating
+from helpers.core.device import device_of, evaluating, mps_contiguous
 
 Chain = list[tuple[str, nn.Module]]
 
@@ -81,6 +81,7 @@ def stream(
     kinds = [
         None if is_customised(layer) or run is not run_layer else type(layer) for layer in steps
     ]
+    x = mps_contiguous(x)
     ours = False  # whether x was made here and is needed by nobody else
     for n in range(len(steps)):
         wanted = [name for name, depth in depths.items() if depth == n + 1]
@@ -112,4 +113,4 @@ def one_input(model: nn.Module, x: Tensor) -> Tensor:
         )
     if not x.isfinite().all():
         raise ValueError("x holds NaN or infinite values.")
-    return x.detach().to(device_of(model), copy=True)
+    return mps_contiguous(x.detach().to(device_of(model), copy=True))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from helpers.convnet.augment import crop_inputs, ten_crops
 from helpers.convnet.classifier import Classifier
-from helpers.core.device import Precision, computing_in, device_of
+from helpers.core.device import Precision, computing_in, device_of, evaluating
 
 
 @torch.no_grad()
@@ -21,8 +21,7 @@ def predict(
     device = device_of(model)
     rows = torch.arange(len(squares)) if rows is None else rows
     answers = []
-    model.eval()
-    with computing_in(precision, device):
+    with evaluating(model), computing_in(precision, device):
         for chunk in rows.split(32):
             batch = squares[chunk].to(device)
             views = (

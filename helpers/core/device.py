@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,24 +23,56 @@ R = TypeVar("R")
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
-    """`name`, else $SEETELL_DEVICE, else the first of CUDA, MPS and CPU that is present."""
+    """`name`, else $SEETELL_DEVICE, else the first of CUDA, MPS and CPU that works."""
     present = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available(),
         "cpu": True,
     }
     usable = [kind for kind, found in present.items() if found]
-    name = str(name or os.environ.get("SEETELL_DEVICE") or usable[0])
-    if name.partition(":")[0] not in usable:
-        raise ValueError(f"There is no device {name!r} here. Choose from: {', '.join(usable)}.")
-    return torch.device(name)
+    asked = str(name or os.environ.get("SEETELL_DEVICE") or "")
+    if asked and asked.partition(":")[0] not in usable:
+        raise ValueError(f"There is no device {asked!r} here. Choose from: {', '.join(usable)}.")
+    device = torch.device(asked or usable[0])
+    if problem := device_problem(device):
+        if asked:
+            raise ValueError(f"{problem} Set SEETELL_DEVICE=cpu to do without it.")
+        warnings.warn(f"{problem} Using the CPU.", stacklevel=1)  # from one line, so shown once
+        return torch.device("cpu")
+    return device
+
+
+@cache
+def device_problem(device: torch.device) -> str:
+    """Why it cannot compute, or "". A GTX 10xx is "available", but torch has no kernels for it."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        return f"torch {torch.__version__} cannot run on {device} here ({cause})."
+    return ""
 
 
 def place(model: M, device: str | torch.device | None = None) -> M:
-    """The model on that device, or on the best one. Convolutions are fastest channels last."""
+    """The model on that device, or on the best one."""
     keep_freed_memory()
-    model.to(pick_device(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
+    device = pick_device(device)
+    model.to(device, memory_format=memory_format(device))  # type: ignore[call-overload]
     return model
+
+
+def memory_format(device: torch.device) -> torch.memory_format:
+    """Convolutions are fastest channels last, except on MPS: see `mps_contiguous`."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
+def mps_contiguous(maps: Tensor) -> Tensor:
+    """Channels first on Apple's GPU, and untouched elsewhere.
+
+    Some releases of torch misread slices of channels-last maps there, and go backward through
+    whole ones wrongly or 30 times slower (pytorch issues 180984, 175190 and 193349).
+    """
+    return maps.contiguous() if maps.is_mps else maps
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -51,6 +85,14 @@ def send(values: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and values.is_cpu:
         return values.contiguous().pin_memory().to(device, non_blocking=True)
     return values.to(device)
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for a GPU to finish its queue, as a timer must."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -74,21 +116,40 @@ def precision_name(precision: Precision, device: torch.device) -> str:
     return str(pick_dtype(precision, device)).removeprefix("torch.")
 
 
+class _NoTF32:
+    """cuDNN rounds float32 convolutions to 10 bits (TF32) unless it is told not to.
+
+    All threads share its flags, so the first block to begin sets them and the last restores them.
+    """
+
+    def __init__(self) -> None:
+        self.lock, self.blocks = threading.Lock(), 0
+        self.cudnn: Any = torch.backends.cudnn
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.blocks:
+                self.before = self.cudnn.conv.fp32_precision, self.cudnn.rnn.fp32_precision
+                self.cudnn.conv.fp32_precision = self.cudnn.rnn.fp32_precision = "ieee"
+            self.blocks += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.blocks -= 1
+            if not self.blocks:
+                self.cudnn.conv.fp32_precision, self.cudnn.rnn.fp32_precision = self.before
+
+
+_no_tf32 = _NoTF32()
+
+
 @contextmanager
 def computing_in(precision: Precision, device: torch.device) -> Iterator[torch.dtype]:
     """Run the block at this precision, and yield its dtype."""
     dtype = pick_dtype(precision, device)
     keep_freed_memory()
-    # cuDNN rounds float32 convolutions to 10 bits (TF32) unless it is told not to.
-    cudnn: Any = torch.backends.cudnn
-    conv, rnn = cudnn.conv, cudnn.rnn
-    before = conv.fp32_precision, rnn.fp32_precision
-    conv.fp32_precision = rnn.fp32_precision = "ieee"
-    try:
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            yield dtype
-    finally:
-        conv.fp32_precision, rnn.fp32_precision = before
+    with _no_tf32, torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        yield dtype
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
@@ -129,8 +190,10 @@ def describe_hardware(device: torch.device) -> str:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the block's random numbers, and leave the caller's as they were."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
+    gpus = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(gpus, device_type=device.type):
+        # `torch.manual_seed` reaches every GPU's generator too.
+        (torch.manual_seed if gpus else torch.default_generator.manual_seed)(seed)
         yield
 
 
@@ -147,12 +210,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def prefetch(make: Callable[[T], R], items: Iterable[T], device: torch.device) -> Iterator[R]:
-    """`map(make, items)`, with threads that keep a few results ready while a GPU works."""
-    if device.type == "cpu":  # its cores have no time to spare
+    """`map(make, items)`, with threads that keep a few results ready while CUDA works."""
+    # A CPU's cores have no time to spare, and a second thread on MPS kills the process.
+    if device.type != "cuda":
         yield from map(make, items)
         return
     workers = min(8, os.cpu_count() or 1)
-    with ThreadPoolExecutor(workers) as pool:
+    index = torch.cuda.current_device() if device.index is None else device.index
+    # A new thread starts on GPU 0, whichever its parent uses.
+    with ThreadPoolExecutor(workers, initializer=torch.cuda.set_device, initargs=(index,)) as pool:
         waiting: deque[Future[R]] = deque()
         for item in items:
             waiting.append(pool.submit(make, item))

@@ -29,12 +29,14 @@ def is_rank_zero() -> bool:
 @contextmanager
 def process_group(device: str | None = None) -> Iterator[str]:
     """Join the process group if `torchrun` started us, and yield this process's device."""
-    chosen = pick_device(device)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield str(chosen)
+        yield str(pick_device(device))
         return
-    if chosen.type == "cuda":
-        torch.cuda.set_device(chosen := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    if device != "cpu" and local_rank < torch.cuda.device_count():
+        torch.cuda.set_device(local_rank)  # first, or every process would try out GPU 0
+    if (chosen := pick_device(device)).type == "cuda":
+        chosen = pick_device(f"cuda:{local_rank}")
     # The others wait while rank 0 decodes ImageNet or scores the model.
     dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=timedelta(days=1))
     try:

@@ -42,7 +42,7 @@ class BaseTrainer(ABC):
 
     @abstractmethod
     def batch(self, photos: Any) -> Any:
-        """Load one. For a GPU this runs in a prefetching thread, so it draws no random numbers."""
+        """Load one. On CUDA this runs in a prefetching thread, so it draws no random numbers."""
 
     @abstractmethod
     def losses(self, batch: Any) -> tuple[Tensor, Tensor]:

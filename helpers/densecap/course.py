@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from helpers.convnet.layers import linear
 from helpers.convnet.pretrained import pretrained_vgg16
-from helpers.core.device import working_dtype
+from helpers.core.device import mps_contiguous, working_dtype
 from helpers.datasets.words import END, SMALL_WORDS, Vocabulary
 from helpers.densecap.boxes import centre_and_size
 from helpers.densecap.configuration import Configuration
@@ -49,7 +49,8 @@ class Neck(nn.Module):
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("spread", torch.ones(channels, 1, 1))
         self.dropout = dropout / 2
-        self.narrow, self.gist = nn.Conv2d(channels, width, 1), nn.Conv2d(channels, gist, 1)
+        self.narrow = nn.Conv2d(channels, width, 1)
+        self.gist = nn.Conv2d(channels, gist, 1) if gist else None
         self.scene = nn.Linear(width, width)
         self.blocks = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
 
@@ -64,13 +65,15 @@ class Neck(nn.Module):
         scale = F.dropout(
             self.spread.reciprocal().expand(len(features), -1, 1, 1), self.dropout, self.training
         )
-        standard = (_tamed(features) - self.mean.to(features)).mul_(scale.to(features))
+        standard = mps_contiguous(_tamed(features) - self.mean.to(features))
+        standard.mul_(scale.to(features))
         x = self.narrow(standard)
         # Every cell is told what the whole photo holds, which decides what is worth a mention.
         x = x + self.scene((centred_relu(x, 1) * mask).amax((2, 3)) - 1.5)[:, :, None, None]
         for block in self.blocks:
-            x = x + block(centred_relu(x, 1) * mask)
-        return torch.cat([centred_relu(x, 1), self.gist(standard)], dim=1) * mask
+            x = x + block(mps_contiguous(centred_relu(x, 1) * mask))
+        x = centred_relu(x, 1)
+        return (torch.cat([x, self.gist(standard)], dim=1) if self.gist else x) * mask
 
 
 class CourseRecognition(Recognition):

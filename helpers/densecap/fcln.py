@@ -177,6 +177,8 @@ class FCLN(nn.Module):
         self.language = LanguageModel(
             code, configuration.hidden, len(vocabulary), configuration.shortcut
         )
+        if not (configuration.neck or configuration.shortcut):
+            self.language.start_as_in_paper()
 
     def new_recognition(self, vgg: nn.Module, dropout: float) -> Recognition:
         if self.configuration.neck or self.configuration.naming:

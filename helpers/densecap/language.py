@@ -4,7 +4,7 @@ An LSTM reads a region's code, and then says one word at a time.
 """
 
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -42,6 +42,16 @@ class LanguageModel(nn.Module):
         nn.init.normal_(self.embed.weight, std=0.5)
         nn.init.kaiming_normal_(self.encode.weight)
         nn.init.constant_(self.lstm.get_parameter("bias_hh_l0")[hidden : 2 * hidden], 2)
+
+    def start_as_in_paper(self) -> None:
+        """§3.3: Gaussian weights with σ = 0.01. The biases are zero."""
+        for values in self.parameters():
+            nn.init.normal_(values, std=0.01) if values.dim() > 1 else nn.init.zeros_(values)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.lstm.train()  # it has no dropout, and cuDNN refuses to go backward in eval mode
+        return self
 
     def forward(self, codes: Tensor, words: Tensor) -> Tensor:
         """Logits for each of `words`, given the true ones before it: R×D and R×T -> R×T×V.

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from helpers.core.device import mps_contiguous
 from helpers.densecap.batches import Batch
 from helpers.densecap.boxes import (
     STRIDE,
@@ -61,7 +62,7 @@ class ProposalHead(nn.Module):
     def forward(self, features: Tensor) -> Proposals:
         """From N×C×H×W."""
         features = features[:, : self.hidden.in_channels]  # the course's gist maps come after
-        maps = self.output(self.hidden(features).relu()).float()  # N×5k×H×W
+        maps = self.output(self.hidden(mps_contiguous(features)).relu()).float()  # N×5k×H×W
         numbers = maps.permute(0, 2, 3, 1).reshape(len(maps), -1, 5)
         fixed, offsets = anchors(self.shapes, *maps.shape[2:]).view(-1, 4), numbers[..., 1:]
         return Proposals(fixed, offsets, apply_offsets(fixed, offsets), numbers[..., 0])
@@ -171,13 +172,13 @@ def sample(features: Tensor, boxes: Tensor, grid: int = 7, stride: float = STRID
     # Each point is a weighted sum of four rows of a table of cells: N×R×grid×grid×2×2.
     cells = rows[..., :, None, :, None] * width + columns[..., None, :, None, :]
     weights = down[..., :, None, :, None] * across[..., None, :, None, :]
-    table = features.permute(0, 2, 3, 1).reshape(-1, channels).to(weights.dtype)
+    table = features.permute(0, 2, 3, 1).flatten(0, 2).to(weights.dtype)
     cells, weights = cells.reshape(-1, 4), weights.reshape(-1, 4)
-    if table.is_mps:  # older releases of torch lack the faster kernel there
+    if table.is_mps or not channels:  # where the faster kernel may be missing
         points = (table[cells] * weights[..., None]).sum(1)
     else:
         points = F.embedding_bag(cells, table, per_sample_weights=weights, mode="sum")
-    return points.view(*boxes.shape[:2], grid, grid, channels).movedim(-1, 2)
+    return mps_contiguous(points.view(*boxes.shape[:2], grid, grid, channels).movedim(-1, 2))
 
 
 # The two kinds of loss on a box (§3.2). The recognition network has one of each too.

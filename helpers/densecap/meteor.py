@@ -63,7 +63,12 @@ def meteor_problem() -> str:
     """Why METEOR cannot run here, or "" if it can."""
     if not _jar():
         return "METEOR needs `pip install pycocoevalcap`, which ships it."
-    return "" if shutil.which("java") else "METEOR needs Java, and there is no `java` on the PATH."
+    if not (java := shutil.which("java")):
+        return "METEOR needs Java, and there is no `java` on the PATH."
+    # Every Mac has a /usr/bin/java, which only says that Java is not installed.
+    if subprocess.run([java, "-version"], capture_output=True).returncode:
+        return f"METEOR needs Java, and `{java} -version` fails. Install Java 8 or newer."
+    return ""
 
 
 class Meteor:

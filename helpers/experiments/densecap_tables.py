@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from helpers.core.device import Precision, computing_in
+from helpers.core.device import Precision, computing_in, synchronize
 from helpers.core.progress import progress
 from helpers.datasets.images import load_image
 from helpers.datasets.regions import Annotated, RegionSet
@@ -99,9 +99,9 @@ class Contest:
         laps: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
         def lap(name: str, part: str, work: Callable[..., Any], *arguments: Any) -> Any:
+            synchronize(self.crops.frozen.device)  # or earlier work would count too
             started, result = time.perf_counter(), work(*arguments)
-            if self.crops.frozen.device.type == "cuda":
-                torch.cuda.synchronize()
+            synchronize(self.crops.frozen.device)
             laps[name][part].append(time.perf_counter() - started)
             return result
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from helpers.convnet.classifier import Classifier
 from helpers.convnet.layers import activations, one_input
-from helpers.core.device import computing_in
+from helpers.core.device import computing_in, memory_format
 
 Change = Literal["shift", "scale", "turn"]
 SWEEPS: dict[Change, tuple[float, ...]] = {  # the paper does not give its own
@@ -56,7 +56,7 @@ class Responder:
 
     def _features(self, xs: Tensor) -> list[Tensor]:
         with computing_in("float32", xs.device):
-            xs = xs.contiguous(memory_format=torch.channels_last)
+            xs = xs.contiguous(memory_format=memory_format(xs.device))
             return list(activations(self.model, xs, *self.layers).values())
 
     def to(self, changed: Tensor) -> Response:

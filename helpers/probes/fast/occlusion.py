@@ -14,7 +14,7 @@ from helpers.convnet.layers import (
     run_layer,
     stream,
 )
-from helpers.core.device import Precision, computing_in, evaluating
+from helpers.core.device import Precision, computing_in, evaluating, memory_format
 from helpers.core.progress import progress
 from helpers.probes.fast.windows import Windows, advance, cut, reached
 from helpers.probes.fast.winograd import FullConvolution
@@ -54,7 +54,7 @@ def occlude_by_windows(
         return _through(layers[depth:], maps).float().cpu(), totals
 
     with evaluating(layers[-1][1]), evaluating(model), computing_in(precision, x.device):
-        clean = [x.contiguous(memory_format=torch.channels_last)]
+        clean = [x.contiguous(memory_format=memory_format(x.device))]
         for _, module in layers[:local]:
             in_place = getattr(module, "inplace", False)
             clean.append(run_layer(module, clean[-1].clone() if in_place else clean[-1]))

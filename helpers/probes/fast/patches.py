@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.core.device import Precision, device_of
+from helpers.core.device import Precision, device_of, memory_format, mps_contiguous
 from helpers.probes.deconvnet import Method, check_positions, run_down, run_up, tracing
 from helpers.probes.fields import Box, crop, map_shapes, reaches, receptive_field
 
@@ -40,8 +40,8 @@ def project_fields(
             crop(x, Box(top, left, *field.size))
             for x, (top, left) in zip(xs, corners[0].tolist(), strict=True)
         ]
-        patches = torch.stack(pieces).detach()
-        patches = patches.to(device_of(model), memory_format=torch.channels_last)
+        device = device_of(model)
+        patches = torch.stack(pieces).detach().to(device, memory_format=memory_format(device))
 
         results = []
         batch = max(1, 150_000 // (field.size[0] * field.size[1]))  # keeps the maps in the cache
@@ -68,6 +68,7 @@ def _up_within(
     if not inside.all():
         padding = 0 if isinstance(layer, nn.Conv2d) else -torch.inf  # padding never wins a pool
         x = x.permute(0, 2, 3, 1).where(inside[..., None].to(x.device), padding).permute(0, 3, 1, 2)
+    x = mps_contiguous(x)
     if isinstance(layer, nn.Conv2d):
         return F.conv2d(x, layer.weight, layer.bias, layer.stride, 0, layer.dilation, layer.groups)
     return F.max_pool2d(x, layer.kernel_size, layer.stride, 0, layer.dilation)
