@@ -8,6 +8,7 @@ import torch
 from conftest import BRIEF, QUICK, SMALL, TINY, bundled
 
 from helpers import occlusion, project
+from helpers.cli.agreement import compare_with_cpu
 from helpers.convnet.augment import augment
 from helpers.convnet.features import extract
 from helpers.convnet.pretrained import vgg16
@@ -48,6 +49,10 @@ def test_the_gpu_agrees_with_the_cpu(zfnet, classes, monkeypatch, tmp_path, name
             PROBES[probe](here, here.preprocess(bundled("cow")), class_folder(classes)).cpu()
         )
     assert (found[0] - found[1]).norm() <= 1e-2 * found[0].norm()
+
+
+def test_the_set_up_check_passes():
+    assert "match the CPU's" in compare_with_cpu(torch.device("cuda"))
 
 
 def test_training_on_the_gpu_follows_the_cpu(classes):

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from helpers import load_captioner, load_image, load_model, project
+from helpers.cli.agreement import compare_with_cpu
 from helpers.cli.options import new_run_folder
 from helpers.convnet.pretrained import local_weights
 from helpers.core.device import describe_hardware, pick_device, precision_name
@@ -56,6 +57,7 @@ CHECKS: dict[str, Callable[[], object]] = {
     "widgets": lambda: ", ".join(f"{n} {version(n)}" for n in ("ipywidgets", "anywidget")),
     "device": _device,
     "photos": bundled_photos,
+    "arithmetic": lambda: compare_with_cpu(pick_device()),
     "course ZFNet": _model,
     "cache": _cache,
     "VGG-16": lambda: "downloaded" if local_weights("vgg16") else "downloads on first use (553 MB)",
