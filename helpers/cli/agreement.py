@@ -45,8 +45,9 @@ def seeing(device: torch.device) -> Results:
     side = TINY.preprocessing().resize
     with seeded(0, CPU):  # noise, as the cells of a flat sky tie in a pool
         squares = torch.randint(256, (len(photos), side, side, 3), dtype=torch.uint8)
-    # Each device has its own random numbers, so there is no dropout.
+    # No dropout, as each device has its own random numbers; and only the gradient moves a weight.
     recipe = replace(COURSE_RECIPE, dropout=0, crops="ten", held_out=0)
+    recipe = replace(recipe, learning_rate=10, max_rms=0, weight_decay=0)
     trainer = Trainer(
         Decoded(photos, squares), TINY, recipe, precision="float32", device=str(device)
     )
