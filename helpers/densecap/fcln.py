@@ -106,7 +106,7 @@ class Recognition(nn.Module):
     @torch.no_grad()
     def start_from(self, vgg: nn.Module) -> None:
         """Take over VGG-16's own fc6 and fc7."""
-        weights = vgg.state_dict()
+        weights = {name: w for name, w in vgg.state_dict().items() if name.startswith("fc")}
         by_channel = weights["fc6.weight"].view(4096, 512, 49)
         weights["fc6.weight"] = by_channel.transpose(1, 2).reshape(4096, -1)
         self.load_state_dict(weights, strict=False, assign=True)
