@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from helpers.convnet.recipe import Recipe
-from helpers.core.device import mps_contiguous, send
+from helpers.core.device import send
 from helpers.datasets.preprocessing import Preprocessing
 
 
@@ -62,7 +62,7 @@ def crop_inputs(
     mean, size = preprocessing.mean_image, size or preprocessing.size
     if mean is not None:
         mean = cut(send(mean, squares.device).expand_as(squares), crops, size)
-    return mps_contiguous(preprocessing.normalise(cut(squares, crops, size), mean))
+    return preprocessing.normalise(cut(squares, crops, size), mean)
 
 
 def augment(squares: Tensor, preprocessing: Preprocessing, recipe: Recipe) -> Tensor:

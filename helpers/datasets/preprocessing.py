@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from helpers.core.device import send
+from helpers.core.device import mps_contiguous, send
 
 Fit = Literal["crop", "squash"]
 
@@ -71,7 +71,7 @@ class Preprocessing:
         # Rows are flattened because arithmetic over an innermost axis of 3 is slow.
         rows = crops.flatten(-2).to(torch.float32, copy=True)
         rows.sub_(send(mean.flatten(-2), rows.device)).div_(send(std.flatten(), rows.device))
-        return rows.unflatten(-1, (-1, 3)).permute(0, 3, 1, 2)
+        return mps_contiguous(rows.unflatten(-1, (-1, 3)).permute(0, 3, 1, 2))
 
     def inputs(self, squares: Tensor, device: torch.device | None = None) -> Tensor:
         """The central crops as a network's input: N×resize×resize×3 -> N×3×size×size."""

@@ -30,6 +30,7 @@ class Configuration:
     naming: int = optional(0)  # with a neck: this many more numbers, from VGG-16's fc7 and classes
     refinements: int = optional(1)  # how often the recognition network moves and rescores a box
     repeats: bool = optional(True)  # whether a phrase may use a word of substance twice
+    word_cost: float = optional(0.0)  # in log probability: how far a word must beat END
     word_weight: float = optional(0.0)  # how far a region's score follows its words' probability
 
     def __post_init__(self) -> None:

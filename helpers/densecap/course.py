@@ -158,7 +158,9 @@ class CourseFCLN(FCLN):
         if not shape.repeats:  # "a cat lying on a cat"
             once = torch.tensor([word not in SMALL_WORDS for word in self.vocabulary.words])
             once = once.index_fill(0, torch.tensor(END), False).to(found.codes.device)
-        words, total = self.language.decode(found.codes, shape.max_words, beam, once)
+        words, total = self.language.decode(
+            found.codes, shape.max_words, beam, once, shape.word_cost
+        )
         scores = found.scores
         if shape.word_weight:
             steps = ((words != END).sum(1) + 1).clamp(max=shape.max_words)

@@ -98,12 +98,18 @@ class LanguageModel(nn.Module):
 
     @torch.no_grad()
     def decode(
-        self, codes: Tensor, max_words: int, beam: int = 1, once: Tensor | None = None
+        self,
+        codes: Tensor,
+        max_words: int,
+        beam: int = 1,
+        once: Tensor | None = None,
+        cost: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
         """The best caption found for each code (R×T, filled with END), and its log probability.
 
         It follows the `beam` likeliest beginnings; 1 is greedy. <UNK> and silence are barred,
-        and so is a second use of any word for which `once` (V) is True.
+        and so is a second use of any word for which `once` (V) is True. Each word must beat
+        END by `cost`, in log probability, so a caption stops before it has to guess.
         """
         if not 1 <= beam <= 100:
             raise ValueError(f"beam must be from 1 to 100, not {beam}.")
@@ -114,6 +120,7 @@ class LanguageModel(nn.Module):
         only_end[END] = 0
         for place in range(max_words if regions else 0):
             scores = self.next_word(state)
+            scores[:, END + 1 :] -= cost
             scores[:, UNKNOWN] = -torch.inf
             if once is not None:
                 scores.scatter_add_(1, words, torch.where(once[words], -torch.inf, 0))
@@ -130,4 +137,5 @@ class LanguageModel(nn.Module):
             if place and not word.view(regions, -1)[:, 0].any():  # the rest can only get worse
                 break
             state = self.step(self.embed(word), state.take(parent))
-        return words[:: totals.shape[1]], totals[:, 0]
+        words = words[:: totals.shape[1]]
+        return words, totals[:, 0] + cost * (words != END).sum(1)
