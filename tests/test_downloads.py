@@ -4,14 +4,16 @@ import hashlib
 import io
 import tarfile
 import threading
+import time
 import zipfile
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
 import pytest
 
 from helpers.convnet.pretrained import hub_weights
 from helpers.core.paths import data_root
+from helpers.datasets import downloads
 from helpers.datasets.sources import Source, fetch, locate
 
 
@@ -30,22 +32,26 @@ ARCHIVE = tar_of("pets/cat/1.jpg")
 def serve(monkeypatch):
     """serve(archive, *replies) is a Source whose server gives these (status, body) in turn."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(downloads, "WAITS", ())
     queue = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, body = queue.pop(0)
+            status, body, *fault = queue.pop(0)
+            source.ranges.append(self.headers["Range"])
             self.send_response(status)
-            self.send_header("Content-Length", str(len(body) + (status == 203)))  # 203: dropped
+            self.send_header("Content-Length", str(len(body) + len(fault)))
             self.end_headers()
             self.wfile.write(body)
+            time.sleep(3 if fault == ["stalls"] else 0)
 
     def source(archive, *replies, name="pets.tar", inner=""):
         queue.extend(replies)
         url = f"http://127.0.0.1:{server.server_port}/{name}"
         return Source("sets/pets", url, hashlib.md5(archive).hexdigest(), inner)
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    source.ranges = []
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield source
         server.shutdown()
@@ -59,7 +65,7 @@ def serve(monkeypatch):
         ((200, b"<html>"), "MD5"),
         ((200, ARCHIVE[:600]), "MD5"),
         ((200, b""), "MD5"),
-        ((203, ARCHIVE), "Connection broken"),
+        ((200, ARCHIVE, "drops"), "Connection broken"),
     ],
     ids=["missing", "busy", "page", "cut", "empty", "dropped"],
 )
@@ -70,6 +76,34 @@ def test_a_failed_download_leaves_nothing_and_a_retry_recovers(serve, reply, cau
     assert not (data_root() / "sets").exists()
     for _ in range(2):  # the second time, the server has no reply left and is not asked
         assert (fetch(source) / "cat/1.jpg").read_bytes() == b"photo"
+
+
+LARGE, PIECE = ARCHIVE + bytes(200_000), 1 << 16
+
+
+def test_a_download_goes_on_by_itself_from_where_it_broke(serve, monkeypatch):
+    monkeypatch.setattr(downloads, "WAITS", (0, 0))
+    monkeypatch.setattr(downloads, "TIMEOUT", 2)
+    first, second, rest = LARGE[:PIECE], LARGE[PIECE : 2 * PIECE], LARGE[2 * PIECE :]
+    replies = (503, b""), (200, first, "drops"), (206, second, "stalls"), (503, b""), (206, rest)
+    assert (fetch(serve(LARGE, *replies)) / "cat/1.jpg").read_bytes() == b"photo"
+    assert serve.ranges == [None, None, "bytes=65536-", "bytes=131072-", "bytes=131072-"]
+
+
+@pytest.mark.parametrize("reply", [(206, LARGE[PIECE:]), (200, LARGE)], ids=["range", "all"])
+def test_the_next_command_goes_on_with_a_download(serve, reply):
+    source = serve(LARGE, (200, LARGE[:PIECE], "drops"), reply)
+    with pytest.raises(ConnectionError):
+        fetch(source)
+    assert (fetch(source) / "cat/1.jpg").exists() and serve.ranges == [None, "bytes=65536-"]
+    assert not list(data_root().rglob("*.tar*"))
+
+
+def test_it_gives_up_on_a_server_that_stays_down(serve, monkeypatch):
+    monkeypatch.setattr(downloads, "WAITS", (0, 0))
+    with pytest.raises(ConnectionError, match="503"):
+        fetch(serve(ARCHIVE, *[(503, b"")] * 9))
+    assert len(serve.ranges) == 3
 
 
 def test_an_archive_placed_by_hand_is_checked_used_and_kept(serve):
@@ -126,11 +160,12 @@ def test_a_set_in_several_archives_as_visual_genome_comes(serve):
     source = Source("sets/vg", first.url, size=len(texts), more=more)
     with pytest.raises(ConnectionError, match="size"):
         fetch(source)
-    with pytest.raises(ValueError, match="Could not unpack b.zip.*Delete"):
+    with pytest.raises(ValueError, match="Could not unpack .*b.zip.*Delete"):
         fetch(source)
     assert not (data_root() / "sets").exists()
-    (data_root() / "b.zip").unlink()
+    next(data_root().rglob("b.zip")).unlink()
     assert sorted(path.name for path in fetch(source).rglob("*.*")) == ["1.jpg", "regions.json"]
+    assert not list(data_root().rglob("*.zip"))
 
 
 def test_a_zip_cannot_write_outside_its_folder_and_an_empty_folder_is_no_set(serve, tmp_path):

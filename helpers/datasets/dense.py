@@ -6,12 +6,13 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from helpers.core.paths import data_root, shipped
 from helpers.core.progress import progress
+from helpers.datasets.downloads import download
 from helpers.datasets.images import load_image, photo_size
 from helpers.datasets.regions import RegionSet
-from helpers.datasets.sources import download
 
 GITHUB = "https://raw.githubusercontent.com"
 # A photo's first folder below $SEETELL_DATA -> the address that the rest of its path follows.
@@ -65,12 +66,16 @@ def fetch_dense(name: str, root: Path) -> Path:
 
     def get(file: str) -> None:
         folder, _, rest = file.partition("/")
-        download(f"{HOMES[folder]}/{rest}", root / file, load_image)
+        if not (root / file).is_file():  # another process may have fetched it while we waited
+            download(f"{HOMES[folder]}/{rest}", root / file, load_image, root / file)
 
     missing = [file for _, file, _ in _lines(name) if not (root / file).is_file()]
-    pool = ThreadPoolExecutor(4)
+    if not missing:
+        return root
+    root.mkdir(parents=True, exist_ok=True)
+    pool, lock = ThreadPoolExecutor(4), FileLock(root / ".lock")
     try:
-        with progress(len(missing), f"fetching {name}") as bar:
+        with lock, progress(len(missing), f"fetching {name}") as bar:
             for _ in pool.map(get, missing):
                 bar.update()
     finally:

@@ -8,15 +8,14 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
-from helpers.core.files import writing
 from helpers.core.paths import PathLike, data_root
+from helpers.datasets.downloads import download
 from helpers.datasets.images import SUFFIXES
 
 
@@ -110,11 +109,13 @@ def fetch(source: Source, root: Path | None = None) -> Path:
             shutil.rmtree(leftover)
         for leftover in root.glob(".*.partial"):
             leftover.unlink()
-        parts = {root / part.url.rpartition("/")[2]: part for part in (source, *source.more)}
-        by_hand = [archive for archive in parts if archive.exists()]
-        for archive, part in parts.items():
-            if archive not in by_hand:
-                download(part.url, archive, partial(_check_whole, source=part), bar=True)
+        # What we download lies apart, so that we can delete it and keep what was put by hand.
+        ours, parts = root / ".downloads" / target.name, []
+        for part in (source, *source.more):
+            by_hand = root / part.url.rpartition("/")[2]
+            parts.append(archive := by_hand if by_hand.exists() else ours / by_hand.name)
+            if not archive.exists():
+                download(part.url, archive, partial(_check_whole, source=part), by_hand, bar=True)
             elif not _is_whole(archive, part):
                 raise ValueError(
                     f"{archive} is not the publisher's whole file. Delete it and retry."
@@ -132,8 +133,7 @@ def fetch(source: Source, root: Path | None = None) -> Path:
             if target.is_dir():  # an empty one
                 target.rmdir()
             (whole if whole.is_dir() else Path(scratch, target.name)).rename(target)
-        for archive in set(parts) - set(by_hand):
-            archive.unlink()
+        shutil.rmtree(ours, ignore_errors=True)
     return target
 
 
@@ -161,23 +161,6 @@ def _check_whole(archive: Path, source: Source) -> None:
         raise ValueError(f"the {what} of what came is not the publisher's.")
 
 
-def download(url: str, path: Path, check: Callable[[Path], object], bar: bool = False) -> None:
-    """The file appears only once `check` has accepted it."""
-    import pooch
-
-    try:
-        with writing(path) as scratch:
-            pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 20, timeout=60)(
-                url, scratch, None
-            )
-            check(scratch)
-    except (OSError, ValueError) as error:
-        raise ConnectionError(
-            f"Could not download {url}: {error}\n"
-            f"Try again, or fetch it elsewhere and save it as {path}"
-        ) from error
-
-
 def _md5(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "md5").hexdigest()
@@ -192,6 +175,4 @@ def _unpack(archive: Path, folder: Path) -> None:
             with tarfile.open(archive) as tar:
                 tar.extractall(folder, filter="data")
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, shutil.ReadError) as error:
-        raise ValueError(
-            f"Could not unpack {archive.name} ({error}). Delete it and retry."
-        ) from None
+        raise ValueError(f"Could not unpack {archive} ({error}). Delete it and retry.") from None
