@@ -24,14 +24,15 @@ LANGUAGE_ONLY_REGIONS = 5  # the paper does not say which regions it averages; w
 
 def merge_truth(boxes: Tensor, phrases: Sequence[Sequence[str]]) -> tuple[Tensor, list[list[str]]]:
     """Boxes that overlap at IoU ≥ 0.7 become their mean, which keeps all their phrases."""
-    near, left = iou(boxes, boxes) >= 0.7, torch.ones(len(boxes), dtype=torch.bool)
-    near.fill_diagonal_(True)
+    near = torch.cat([iou(some, boxes) >= 0.7 for some in boxes.split(256)]).fill_diagonal_(True)
+    neighbours, left = near.sum(1), torch.ones(len(boxes), dtype=torch.bool)
     merged, references = [], []
     while left.any():
-        group = near[((near & left).sum(1) * left).argmax()] & left
+        group = near[(neighbours * left).argmax()] & left
         merged.append(boxes[group].mean(0))
         references.append([phrase for n in group.nonzero() for phrase in phrases[n]])
         left &= ~group
+        neighbours -= near[group].sum(0)
     return (torch.stack(merged) if merged else boxes), references
 
 
