@@ -3,12 +3,16 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import random_boxes, seeds
+from conftest import BRIEF, SMALL, random_boxes, seeds
+from PIL import Image
 
 from helpers.cli import main
 from helpers.datasets.annotations import load_regions
@@ -18,6 +22,8 @@ from helpers.densecap.boxes import to_xywh
 from helpers.densecap.meteor import Meteor, meteor_problem, scorer, word_score
 from helpers.densecap.metric import average_precision, evaluate, match, merge_truth
 from helpers.densecap.results import Regions, load_results, save_results
+from helpers.densecap.runs import train
+from helpers.densecap.training import Trainer
 
 LEFT, RIGHT, FAR = [0, 0, 10, 10], [20, 0, 30, 10], [50, 50, 60, 60]
 needs_java = pytest.mark.skipif(
@@ -50,6 +56,21 @@ def test_merging_starts_from_the_box_with_most_neighbours():
     boxes, references = merge_truth(chain, [["a"], ["b"], ["c"], ["d", "e"]])
     assert boxes.tolist() == [[1.5, 0, 11.5, 10], FAR]
     assert references == [["a", "b", "c"], ["d", "e"]]
+
+
+def test_two_thousand_true_boxes_merge_in_little_memory():
+    code = """
+import resource, torch
+from helpers.core.device import keep_freed_memory
+from helpers.densecap.metric import merge_truth
+keep_freed_memory()
+boxes = torch.arange(2000.0)[:, None] * torch.tensor([20, 0, 20, 0]) + torch.tensor([0, 0, 9, 9])
+assert merge_truth(boxes, [["a"]] * 2000)[0].equal(boxes)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+    if sys.platform != "linux":
+        pytest.skip("other systems count memory in other units")
+    assert int(subprocess.check_output([sys.executable, "-c", code])) < 2 * 10**6
 
 
 def test_a_poor_detection_uses_up_its_box_and_a_stray_one_claims_nothing():
@@ -164,6 +185,61 @@ def test_faulty_results_are_explained(change, cause):
     Path("r.json").write_text(json.dumps({"results": [entry | change]}))
     with pytest.raises(ValueError, match=f"Result 1 of r.json.*{cause}"):
         load_results("r.json")
+
+
+def write_set(splits):
+    """A regions.json for photos with these files and splits, each with two boxes."""
+    regions = [{"box": box, "phrases": "a dog"} for box in ([30, 20, 30, 40], [50, 60, 20, 20])]
+    for n, file in enumerate(splits):
+        Path("set", file).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (100, 100), (40 * n, 0, 0)).save(Path("set", file))
+    photos = [{"file": file, "split": split, "regions": regions} for file, split in splits.items()]
+    Path("set/regions.json").write_text(json.dumps({"photos": photos}))
+
+
+def scored(capsys, name, *options, boxes=((30, 20, 30, 40), (50, 60, 20, 20)), opt=None):
+    """The mAP of one result, or the error."""
+    entry = {"img_name": name, "boxes": boxes, "scores": [2, 1], "captions": ["a dog"] * 2}
+    Path("r.json").write_text(json.dumps({"opt": opt, "results": [entry]}))
+    failed = main(
+        ["evaluate", "set", "--score", "words", "--json", "--results", "r.json", *options]
+    )
+    output = capsys.readouterr()
+    return output.err if failed else json.loads(output.out)["map"]
+
+
+def test_a_result_that_fits_a_photo_of_another_split_is_refused(capsys):
+    write_set({"a/x.jpg": "train", "b/x.jpg": "val"})
+    assert "could be b/x.jpg or a/x.jpg" in scored(capsys, "x.jpg")
+    assert "None of the photos" in scored(capsys, "a/x.jpg")
+    assert scored(capsys, "b/x.jpg") == 100
+
+
+@pytest.mark.parametrize("others", [{}, {"y.jpg": "train"}])
+def test_without_val_the_test_split_is_scored(capsys, others):
+    write_set({"x.jpg": "test"} | others)
+    assert scored(capsys, "x.jpg") == 100
+
+
+def test_a_model_is_scored_on_what_it_learnt_from_only_when_asked(described, capsys):
+    train(Trainer(load_regions(described), SMALL, replace(BRIEF, epochs=1)), "run")
+    shutil.copytree(described, "renamed")
+    options = ["--model", "run", "--score", "words", "--most", "1"]
+    for data in (str(described), "renamed"):
+        assert main(["evaluate", data, *options]) == 1
+        assert "learnt from it" in capsys.readouterr().err
+    assert main(["evaluate", "renamed", *options, "--split", "train"]) == 0
+    write_set({"x.jpg": "train"})
+    assert main(["evaluate", "set", *options]) == 0
+
+
+def test_boxes_of_another_convention_are_named(capsys):
+    write_set({"x.jpg": "val"})
+    corners, shares = [[30, 20, 60, 60], [50, 60, 70, 80]], [[0.3, 0.2, 0.3, 0.4]] * 2
+    assert "look like corners" in scored(capsys, "x.jpg", boxes=corners)
+    assert "look like shares" in scored(capsys, "x.jpg", boxes=shares)
+    assert scored(capsys, "x.jpg", boxes=corners, opt={"box_format": "xywh"}) < 20
+    assert scored(capsys, "x.jpg", boxes=[[30, 20, 30, 40]] * 2) == pytest.approx(50.5, abs=0.01)
 
 
 def test_photos_of_one_name_are_told_apart_or_refused():

@@ -1,10 +1,12 @@
 import io
+import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from conftest import bundled
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 from torchvision import transforms
 
 from helpers import load_image
@@ -152,15 +154,53 @@ def test_a_faulty_exif_tag_does_not_spoil_the_photo(photo):
     assert difference(load_image("a.jpg"), photo) < 6
 
 
-@pytest.mark.parametrize("held", ["val", "valid", "Test"])
-def test_split_folders_are_not_taken_for_classes(classes, tmp_path, held):
-    (root := tmp_path / "set").mkdir()
-    for part in ("train", held):
-        (root / part).symlink_to(classes)
-    (classes / "runs").mkdir()
-    assert [photos.class_names for photos in train_and_val(root)] == [
-        ["birds", "fish", "windmills"]
-    ] * 2
+def tiff(values, dtype, tags):
+    """One uncompressed strip of greys, with tags that Pillow's own writer would not set."""
+    values = np.array(values, dtype)
+    formats = {"u": 1, "i": 2, "f": 3}
+    data = values.tobytes()
+    if tags.get(258) == 12:
+        data = bytes.fromhex("".join(f"{value:03x}" for value in values.flat))
+    usual = {256: values.shape[1], 257: len(values), 258: 8 * values.itemsize, 259: 1, 262: 1}
+    tags = usual | {273: 8, 279: len(data), 339: formats[values.dtype.kind]} | tags
+    entries = b"".join(struct.pack("<HHIHxx", key, 3, 1, tags[key]) for key in sorted(tags))
+    directory = struct.pack("<H", len(tags)) + entries + bytes(4)
+    return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + directory
+
+
+THIRDS = [[0, 85, 170, 255]]
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "tags", "shown"),
+    [
+        ([[0, 50, 100], [150, 200, 250]], "u1", {274: 6}, [[150, 0], [200, 50], [250, 100]]),
+        ([[0, 21845, 43690, 65535]], "u2", {274: 6}, [[0], [85], [170], [255]]),
+        ([[0, 1 / 3, 2 / 3, 1.001]], "f4", {}, THIRDS),
+        ([[np.nan, 1 / 3, 2 / 3, np.inf]], "f4", {}, THIRDS),
+        ([[0, 85, 170, 255.4]], "f4", {}, THIRDS),
+        ([[0, 1, 2, 3]], "f4", {}, THIRDS),
+        ([[1, 2 / 3, 1 / 3, 0]], "f4", {262: 0}, THIRDS),
+        ([[65535, 43690, 21845, 0]], "u2", {262: 0}, THIRDS),
+        ([[0, 1365, 2730, 4095]], "u2", {258: 12}, THIRDS),
+        ([[0, 341, 682, 1023]], "u2", {281: 1023}, THIRDS),
+        ([[0, 21845, 43690, 65535]], "u2", {281: 255}, THIRDS),
+        ([[-32768, -10923, 10922, 32767]], "i2", {}, THIRDS),
+        ([[0, 1431655765, 2863311530, 4294967295]], "u4", {}, THIRDS),
+    ],
+)
+def test_a_tiff_is_read_as_its_tags_say(values, dtype, tags, shown):
+    Path("a.tif").write_bytes(content := tiff(values, dtype, tags))
+    for source in ("a.tif", io.BytesIO(content)):
+        assert np.asarray(load_image(source))[..., 0].tolist() == shown
+    assert images.photo_size("a.tif") == (len(shown[0]), len(shown))
+
+
+def test_a_png_with_megabytes_of_metadata_and_a_stereo_photo(photo):
+    (notes := PngImagePlugin.PngInfo()).add_text("history", "edit " * 300_000, zip=True)
+    photo.save("a.png", pnginfo=notes)
+    photo.save("b.mpo", save_all=True, append_images=[photo.rotate(180)], quality=95)
+    assert [difference(load_image(path), photo) < 6 for path in find_photos(".")] == [True] * 2
 
 
 def test_a_link_to_nowhere_is_named_and_skipped(classes):

@@ -128,7 +128,7 @@ def test_saving_and_reading_again_changes_nothing(seed):
 
 
 def test_splits():
-    photo("mine/b.jpg")
+    photo("mine/b.jpg", (90, 80))
     photos = [{"file": "a.jpg", "regions": [DOG]}, {"file": "b.jpg", "regions": [DOG]}]
     folder = write([photos[0], photos[1] | {"split": "val"}])
     assert splits_of(folder) == ["train", "val"] and len(load_regions(folder, "all")) == 2

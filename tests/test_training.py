@@ -9,7 +9,7 @@ from filelock import FileLock
 from torch import nn
 from torch.testing import assert_close
 
-from helpers import load_model
+from helpers import load_image, load_model
 from helpers.cli import main
 from helpers.convnet.augment import crop_inputs, cut, cut_by_sampling, random_crops, ten_crops
 from helpers.convnet.loading import load_log, load_snapshots
@@ -115,7 +115,7 @@ def test_a_run_never_overwrites_another(classes):
     before = Path("run/model.safetensors").read_bytes()
     with pytest.raises(FileExistsError, match="differs in: seed"):
         train(trainer_for(classes, seed=1), "run")
-    with pytest.raises(FileExistsError, match="not empty"):
+    with pytest.raises(FileExistsError, match="is no run"):
         train(trainer_for(classes), classes)
     with FileLock("run/.lock"), pytest.raises(FileExistsError, match="Another process"):
         train(trainer_for(classes), "run")
@@ -138,8 +138,10 @@ def test_the_train_command(classes, capsys):
 
 def test_the_ablate_command(classes):
     Path("set").mkdir()
-    for split in ("train", "val"):
-        Path("set", split).symlink_to(classes)
+    Path("set/train").symlink_to(classes)
+    for path in classes.glob("*/*"):
+        Path("set/val", path.parent.name).mkdir(parents=True, exist_ok=True)
+        load_image(path).save(Path("set/val", path.relative_to(classes)), quality=50)
     assert (
         main(
             [

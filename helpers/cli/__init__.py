@@ -1,6 +1,7 @@
 """The `seetell` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import io
 import shlex
 import sys
 import warnings
@@ -27,6 +28,8 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows pipes in cp1252, which lacks "ř"
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser("seetell", description="See and Tell: how convnets see.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():

@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from helpers.cli.options import add_run_options, positive
+from helpers.cli.survey import announce
 from helpers.convnet.recipe import COURSE_RECIPE, PAPER_RECIPE
+from helpers.convnet.runs import run_of
 from helpers.convnet.training import Trainer
 from helpers.convnet.zfnet import Architecture
 from helpers.core.files import fingerprint
+from helpers.core.outputs import any_folder, check_outputs
+from helpers.core.records import record_output
 from helpers.datasets.folders import train_and_val
 from helpers.datasets.sources import locate
-from helpers.experiments.ablation import ablate
+from helpers.experiments.ablation import BASES, TABLE_2, ablate
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,9 +33,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    check_outputs(any_folder("runs"), record_output(options.out, "ablation"))
     photos, val = train_and_val(*locate(options.data))
+    announce(photos, val)
     if val is None:
-        raise ValueError(f"{options.data} needs a train/ and a val/ folder of classes.")
+        raise ValueError(f"{options.data} needs a train/ of classes, and a val/ of other photos.")
     recipe = PAPER_RECIPE if options.full else replace(COURSE_RECIPE, epochs=25)
     recipe = replace(recipe, epochs=options.epochs or recipe.epochs)
     size = options.size or (224 if options.full else 96)
@@ -46,6 +52,9 @@ def run(options: Namespace) -> None:
 
     mark = fingerprint(photos.describe(), repr(recipe), size, options.fit, options.seed)
     folder = Path("runs") / f"ablation-{mark[:8]}"
+    first = run_of(make_trainer(TABLE_2[BASES[0]].architecture, options.seed))
+    if not any(map(first.is_in, folder.glob("*"))):  # 0.2 named it after the settings alone
+        folder = Path("runs") / f"ablation-{fingerprint(mark, first.identity)[:8]}"
     seeds = list(range(options.seed, options.seed + options.seeds))
     record = ablate(make_trainer, val, seeds, folder, report, options.note)
     record.command = options.command

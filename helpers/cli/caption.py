@@ -1,19 +1,22 @@
 """seetell caption"""
 
 import math
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from PIL import Image
 
 from helpers.cli.options import add_device_options, new_run_folder, positive
+from helpers.cli.survey import announce
 from helpers.core.files import writing
+from helpers.core.outputs import Output, any_folder, check_outputs
 from helpers.core.progress import progress
 from helpers.datasets.decoding import warn_of_skipped
 from helpers.datasets.folders import photo_folder
 from helpers.datasets.images import DRAWN, BadPhotoError, load_image
 from helpers.densecap.loading import load_captioner
-from helpers.densecap.results import Regions, load_results, save_results
+from helpers.densecap.results import Regions, results_output, save_results
 
 DRAWN_SIDE = 720
 
@@ -37,11 +40,11 @@ def named_photos(places: list[str]) -> dict[str, Path]:
     found: dict[Path, str] = {}
     for place in (Path(place).expanduser() for place in places):
         if place.is_dir():
-            photos = photo_folder(place)
+            announce(photos := photo_folder(place))
             found |= {
                 p.absolute(): name for p, name in zip(photos.paths, photos.files, strict=True)
             }
-        elif place.exists():
+        elif os.path.lexists(place):
             found[place.absolute()] = place.name
         else:
             raise FileNotFoundError(f"There is no photo or folder {place}.")
@@ -60,7 +63,7 @@ def run(options: Namespace) -> None:
     if not options.out:
         options.out = (folder := new_run_folder("caption")) / "results.json"
         options.draw = options.draw or (None if options.html else folder)
-    _refuse_to_overwrite(options)
+    _check_outputs(options, photos)
     model = load_captioner(options.model, options.device)
     threshold = model.threshold
     if (share := options.threshold) is not None:
@@ -84,9 +87,8 @@ def run(options: Namespace) -> None:
                     figures.append(_draw(name, photo, shown, options))
                 bar.update()
     finally:  # an hour's captions are worth keeping after Ctrl-C too, but not over a whole file
-        if results and (
-            len(results) + len(problems) == len(photos) or not Path(options.out).exists()
-        ):
+        finished = len(results) + len(problems) == len(photos)
+        if results and (finished or not Path(options.out).expanduser().exists()):
             settings = {"model": model.name, "proposals": options.proposals, "beam": options.beam}
             save_results(options.out, results, settings | {"threshold": model.threshold})
     if not results:
@@ -117,12 +119,19 @@ def _draw(name: str, photo: Image.Image, shown: Regions, options: Namespace) -> 
     return figure(name, photo, shown, DRAWN_SIDE) if options.html else ""
 
 
-def _refuse_to_overwrite(options: Namespace) -> None:
-    """`--out *.jpg` must not cost a photo, nor `--out regions.json` the annotations."""
-    if (out := Path(options.out).expanduser()).exists():
-        try:
-            load_results(out)
-        except (ValueError, OSError):
-            raise FileExistsError(f"{out} exists and is no results.json. Choose another.") from None
+def _check_outputs(options: Namespace, photos: dict[str, Path]) -> None:
+    def is_page(path: Path) -> bool:
+        with path.open("rb") as file:
+            start = file.read(8000)
+        return b"<title>Dense captions</title>" in start
+
+    # A drawing is known as ours by its name.
+    drawings = [Path(options.draw, name + DRAWN) for name in photos if options.draw]
+    check_outputs(
+        results_output(options.out),
+        Output(options.html or None, "page of captions", is_page),
+        any_folder(options.draw),
+        *(Output(path, "drawing", Path.is_file) for path in drawings),
+    )
     if options.html and Path(options.html).suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--html takes a name that ends in .html, not {options.html}.")

@@ -11,6 +11,7 @@ from helpers import load_captioner, load_image, load_model, project
 from helpers.cli.options import new_run_folder
 from helpers.convnet.pretrained import local_weights
 from helpers.core.device import describe_hardware, pick_device, precision_name
+from helpers.core.outputs import Output, check_outputs
 from helpers.core.paths import cache_root
 from helpers.datasets.bundled import bundled_photos
 from helpers.datasets.images import is_visible
@@ -86,8 +87,7 @@ def _mark(folder: Path, out: str | None) -> int:
     if not names:
         raise FileNotFoundError(f"There are no notebooks in {folder}.")
     path = Path(out).expanduser() if out else new_run_folder("marks") / "marks.csv"
-    if path.exists():
-        raise FileExistsError(f"{path} exists. Choose another name.")
+    check_outputs(Output(path, "table of marks"))
     print(f"Running the code in {len(names)} notebook(s), with your own access to this machine.")
     rows = []
     for name in names:

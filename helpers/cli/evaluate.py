@@ -5,6 +5,7 @@ import sys
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,12 @@ import numpy as np
 import torch
 
 from helpers.cli.options import add_run_options, new_run_folder, positive
+from helpers.cli.survey import announce_regions
+from helpers.convnet.loading import load_log
+from helpers.core.outputs import check_outputs
 from helpers.core.progress import progress
-from helpers.core.records import Record, check_place, make_record
-from helpers.datasets.annotations import load_regions, splits_of
+from helpers.core.records import Record, make_record, record_output
+from helpers.datasets.annotations import listed_files, load_regions, splits_of
 from helpers.datasets.images import load_image
 from helpers.datasets.regions import RegionSet
 from helpers.densecap.fcln import FCLN
@@ -30,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("data", help="a folder of described regions, or a set's name, such as dense-labels")
     add("--model", nargs="+", default=[], help="fcln (default), checkpoints or runs' folders")
     add("--results", nargs="+", default=[], metavar="FILE", help="score these results.json")
-    add("--split", choices=("train", "val", "test", "all"), help="default: val if there is one")
+    add("--split", choices=("train", "val", "test", "all"), help="default: val, or else test")
     add("--most", type=positive, help="a random sample of this many photos")
     add("--score", choices=SCORES, default="meteor", help="'words' needs no Java (default: meteor)")
     add("--table", type=int, choices=(1, 2), help="train the baselines too, for the paper's table")
@@ -42,19 +46,27 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     if options.table and options.results:
         raise ValueError("--table needs models, not --results.")
-    if options.out:
-        check_place(options.out)
+    kind = f"table-{options.table}" if options.table else "evaluation"
+    out = options.out or new_run_folder("evaluate") / "evaluation.json"
+    check_outputs(record_output(out, kind))
     score = word_score if options.table == 2 else scorer(options.score)
-    split = options.split or ("val" if "val" in splits_of(options.data) else "train")
+    splits = splits_of(options.data)
+    split = options.split or next((name for name in ("val", "test") if name in splits), "train")
     if options.table and split not in ("val", "test"):
         raise ValueError(
             "--table trains on a train split, and needs a val or test one to score on."
         )
-    photos = load_regions(options.data, split)
-    photos = photos.sample(options.most or len(photos), options.seed)
+    announce_regions(splits, whole := load_regions(options.data, split))
+    photos = whole.sample(options.most or len(whole), options.seed)
+    results = [_read_results(file, photos, listed_files(options.data)) for file in options.results]
     models: dict[str, FCLN] = {}
     for given in options.model or ["fcln"] * (not options.results):
         model = load_captioner(given, options.device)
+        if split == "train" and not options.split and _learnt_from(whole, model, given):
+            raise ValueError(
+                f"{whole.name} has no val or test split, and {model.name} learnt from it. "
+                "Mark some photos as val and train again, or add --split train to score it anyway."
+            )
         models[model.name + f" ({len(models) + 1})" * (model.name in models)] = model
 
     if options.table:
@@ -66,12 +78,12 @@ def run(options: Namespace) -> None:
             rows = contest.table_two(photos)
     else:
         said = {name: _caption(model, photos, options) for name, model in models.items()}
-        if options.results:
-            _add_results(options.results, photos, said)
+        for n, (file, found) in enumerate(zip(options.results, results, strict=True), start=1):
+            said[Path(file).name + f" ({n})" * (Path(file).name in said)] = found
         rows = _rows(said, photos, score, models)
 
     record = make_record(
-        f"table-{options.table}" if options.table else "evaluation",
+        kind,
         {"rows": rows},
         {"language_score": options.score},
         photos.describe(options.note),
@@ -81,7 +93,7 @@ def run(options: Namespace) -> None:
         options.precision,
         options.seed,
     )
-    record.save(out := options.out or new_run_folder("evaluate") / "evaluation.json")
+    record.save(out)
     print(json.dumps({**rows[0], "rows": rows}) if options.json else _text(record, photos))
     print(f"The record is {out}", file=sys.stderr)
 
@@ -95,22 +107,33 @@ def _caption(model: FCLN, photos: RegionSet, options: Namespace) -> list[Regions
     return said
 
 
-def _add_results(files: list[str], photos: RegionSet, said: dict[str, list[Regions]]) -> None:
-    """A photo that a file leaves out counts as one with nothing found."""
+def _learnt_from(photos: RegionSet, model: FCLN, given: str) -> bool:
+    """By the set's name, which a checkpoint keeps, or by the photos in its run's log."""
+    with suppress(FileNotFoundError, ValueError):
+        if load_log(given).data["fingerprint"] == photos.describe()["fingerprint"]:
+            return True
+    return model.domain == photos.name
+
+
+def _read_results(file: str, photos: RegionSet, listed: list[str]) -> list[Regions]:
+    """A photo that the file leaves out counts as one with nothing found."""
+    results = load_results(file)
+    names = results.names_for(photos.photo_set().files, listed)
+    if not any(names):
+        example = f"such as {next(iter(results.regions), 'none')}"
+        raise ValueError(f"None of the photos of {file} ({example}) is in {photos.name}.")
+    if missing := names.count(None):
+        warnings.warn(
+            f"{file} lacks {missing:,} photo(s), whose regions count as missed.", stacklevel=1
+        )
+    pairs = list(zip(names, photos, strict=True))
+    if results.look_like_corners({name: photo for name, photo in pairs if name}):
+        raise ValueError(
+            f"The boxes of {file} look like corners, x1, y1, x2, y2. They must be x, y, width, "
+            'height. If they are, say so with "box_format": "xywh" in its "opt".'
+        )
     nothing = Regions(torch.zeros(0, 4), torch.zeros(0), [])
-    for n, file in enumerate(files, start=1):
-        results = load_results(file)
-        names = results.names_for(photos.photo_set().files)
-        if not any(names):
-            example = f"such as {next(iter(results.regions), 'none')}"
-            raise ValueError(f"None of the photos of {file} ({example}) is in {photos.name}.")
-        if missing := names.count(None):
-            warnings.warn(
-                f"{file} lacks {missing:,} photo(s), whose regions count as missed.", stacklevel=1
-            )
-        pairs = zip(names, photos, strict=True)
-        label = Path(file).name + f" ({n})" * (Path(file).name in said)
-        said[label] = [results.in_photo(name, p.size) if name else nothing for name, p in pairs]
+    return [results.in_photo(name, photo.size) if name else nothing for name, photo in pairs]
 
 
 def _rows(

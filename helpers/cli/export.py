@@ -8,6 +8,7 @@ import nbformat
 from helpers.cli.classroom.editions import EDITIONS, contents, run_for_print
 from helpers.cli.options import new_run_folder
 from helpers.core.files import writing
+from helpers.core.outputs import Output, check_outputs
 from helpers.core.paths import lesson_paths, shipped
 
 
@@ -27,10 +28,7 @@ def run(options: Namespace) -> None:
     if not set(options.lessons or ()) <= set(paths):
         raise ValueError(f"The lessons are numbered 0 to {max(paths)}.")
     out = Path(options.out).expanduser() if options.out else new_run_folder("export")
-    if taken := [out / name for name in editions if (out / name).exists()]:
-        raise FileExistsError(
-            f"{taken[0]} exists and may hold someone's work. Choose another --out."
-        )
+    check_outputs(*(Output(out / name, "edition", folder=True) for name in editions))
     lessons = {paths[n].stem: nbformat.read(paths[n], 4) for n in options.lessons or paths}
     if options.afresh:
         lessons = {name: run_for_print(notebook) for name, notebook in lessons.items()}

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from helpers.convnet.pretrained import HUB_MODELS, hub_weights, share_weights
+from helpers.core.outputs import any_folder, check_outputs
 from helpers.core.paths import data_root
 from helpers.datasets.dense import DENSE_SETS, fetch_dense
 from helpers.datasets.sources import SOURCES, fetch
@@ -24,6 +25,7 @@ def run(options: Namespace) -> None:
             how = SOURCES[name].by_hand if name in SOURCES else f"Choose from: {', '.join(NAMES)}"
             raise ValueError(f"{name} cannot be downloaded. {how}.")
     root = Path(options.to).expanduser() if options.to else data_root()
+    check_outputs(any_folder(options.to))
     for name in options.names or ["vgg16"]:
         if name in DENSE_SETS:
             print("These photos keep their owners' terms: non-commercial research and education.")

@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from helpers.cli.classroom.copies import copy_lessons
+from helpers.core.outputs import any_folder, check_outputs
 from helpers.core.paths import in_checkout, shipped
 
 
@@ -22,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     folder = Path(options.folder or (shipped("notebooks") if in_checkout() else "see-and-tell"))
+    check_outputs(any_folder(options.folder))
     current, older = copy_lessons(folder := folder.expanduser())
     if older:
         print("These are from another release, and may not run. They are left as they are:")

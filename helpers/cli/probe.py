@@ -4,16 +4,19 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from helpers.cli.options import add_run_options, new_run_folder, positive
+from helpers.cli.survey import announce
 from helpers.convnet.classifier import Classifier
 from helpers.convnet.loading import load_model, load_snapshots
 from helpers.core.device import describe_hardware, device_of, precision_name
-from helpers.core.records import make_record
+from helpers.core.outputs import check_outputs
+from helpers.core.records import make_record, record_output
 from helpers.datasets.decoding import stream_squares
 from helpers.datasets.folders import PhotoSet, photo_folder
+from helpers.datasets.layouts import split_folder
 from helpers.datasets.sources import locate
 from helpers.probes.dependence import dependence
 from helpers.probes.evolution import nearness
-from helpers.probes.top import top_activations
+from helpers.probes.top import index_output, top_activations
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -33,19 +36,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     if options.what != "top" and (options.fit or options.precision != "float32"):
         raise ValueError("--fit and --precision are for `probe top` only.")
+    file = "index.safetensors" if options.what == "top" else f"{options.what}.json"
+    out = options.out or new_run_folder(options.what) / file
+    check_outputs(index_output(out) if options.what == "top" else record_output(out, options.what))
     folder, name = locate(options.data)
     if options.split:
-        folder, name = folder / options.split, f"{name} {options.split}"
+        folder, name = split_folder(folder, options.split), f"{name} {options.split}"
     photos = photo_folder(folder, name)
     if options.only:
         photos = photos.subset(photos.paths.index(photos.find(stem)) for stem in options.only)
     photos = photos.sample(options.most or len(photos), options.seed)
+    announce(photos)
     model = load_model(options.model, options.device)
     hardware, data = describe_hardware(device_of(model)), photos.describe(options.note)
     precision = precision_name(options.precision, device_of(model))
 
     if options.what == "top":
-        out = options.out or new_run_folder("top") / "index.safetensors"
         index = top_activations(model, photos, fit=options.fit, precision=options.precision)
         index.save(out, command=options.command, data=data, hardware=hardware, precision=precision)
         print(f"{index}. The index is {out}")
@@ -66,7 +72,7 @@ def run(options: Namespace) -> None:
         options.device,
         options.precision,
         options.seed,
-    ).save(out := options.out or new_run_folder(options.what) / f"{options.what}.json")
+    ).save(out)
     print(f"The record is {out}")
 
 

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from helpers.cli.options import add_device_options, positive
+from helpers.cli.survey import announce
 from helpers.datasets.folders import photo_folder
 from helpers.datasets.sources import locate
 from helpers.densecap.loading import load_captioner
@@ -24,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     photos = photo_folder(*locate(options.folder))
+    announce(photos)
     model = load_captioner(options.model, options.device)
     for phrase in options.phrases:  # before the long wait, not after it
         check_query(phrase, model.vocabulary)

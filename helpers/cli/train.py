@@ -5,6 +5,8 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from helpers.cli import train_fcln, train_zfnet
 from helpers.cli.options import add_run_options, positive
 from helpers.core.distributed import process_group
+from helpers.core.outputs import any_folder, check_outputs
+from helpers.core.runs import run_output
 from helpers.datasets.annotations import has_regions
 
 SHARED = {
@@ -74,5 +76,6 @@ def run(options: Namespace) -> None:
         raise ValueError(f"{stray[0]} is for {other}, and --net is {options.net}.")
     if options.recipe and options.recipe not in side.RECIPES:
         raise ValueError(f"--recipe {options.recipe} is for {other}, and --net is {options.net}.")
+    check_outputs(run_output(options.out) if options.out else any_folder("runs"))
     with process_group(options.device) as options.device:
         side.run(options, given)

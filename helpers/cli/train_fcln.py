@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from helpers.cli.options import overridden
+from helpers.cli.survey import announce_regions
 from helpers.core.distributed import is_rank_zero
-from helpers.core.runs import folder_for
 from helpers.datasets.annotations import load_regions, splits_of
 from helpers.densecap.configuration import (
     COURSE,
@@ -16,7 +16,7 @@ from helpers.densecap.configuration import (
     PAPER,
     PAPER_RECIPE,
 )
-from helpers.densecap.runs import train
+from helpers.densecap.runs import default_folder, train
 from helpers.densecap.training import Trainer
 
 NETS = {
@@ -35,19 +35,17 @@ def run(options: Namespace, given: dict[str, Any]) -> None:
     photos = load_regions(options.data, options.split or "train")
     # A set that keeps a test split for reporting means its val split for tuning.
     tunes = (options.recipe or usual) == "course" and not {"held_out", "split"} & set(given)
-    has_both = tunes and {"val", "test"} <= set(splits_of(options.data))
-    val = load_regions(options.data, "val") if has_both else None
+    splits = splits_of(options.data)
+    val = load_regions(options.data, "val") if tunes and {"val", "test"} <= set(splits) else None
+    announce_regions(splits, photos, val)
     trainer = Trainer(
         photos, configuration, recipe, options.seed, options.precision, options.device, val=val
     )
-    folder = options.out or folder_for(trainer, "fcln")
+    folder = options.out or default_folder(trainer)
     trainer.model.name = options.name or f"FCLN {Path(folder).resolve().name}"
     if is_rank_zero():
         words, aside = len(trainer.model.vocabulary), len(trainer.held_out)
-        print(
-            f"{photos}\n{words:,} words, {aside} photos set aside. The run is in {folder}",
-            flush=True,
-        )
+        print(f"{words:,} words, {aside} photos set aside. The run is in {folder}", flush=True)
 
     def report(line: dict[str, Any]) -> None:
         parts = [f"{name} {loss:.3f}" for name, loss in line["losses"].items()]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from helpers.cli.options import overridden
+from helpers.cli.survey import announce
 from helpers.convnet.modern import MODERN_RECIPE, WIDE, ModernRecipe, ModernTrainer
 from helpers.convnet.recipe import COURSE_RECIPE, PAPER_RECIPE
 from helpers.convnet.runs import default_folder, train
@@ -22,13 +23,14 @@ MANY_CLASSES = 100  # from here on, the course recipe stays at chance for epochs
 
 def run(options: Namespace, given: dict[str, Any]) -> None:
     photos, val = train_and_val(*locate(options.data))
+    more = photo_folder(*locate(options.unlabelled)) if options.unlabelled else None
+    announce(photos, val, more)
     modern = options.teacher or len(photos.class_names) >= MANY_CLASSES
     recipe = RECIPES[options.recipe or ("modern" if modern else "course")]
     net, recipe = overridden(NETS[options.net], given), overridden(recipe, given)
     fit: Fit = options.fit or "crop"
     common = photos, net, recipe, fit, options.seed, options.precision, options.device
     if isinstance(recipe, ModernRecipe):
-        more = photo_folder(*locate(options.unlabelled)) if options.unlabelled else None
         trainer: Trainer = ModernTrainer(*common, options.teacher, more)
     elif options.teacher or options.unlabelled:
         raise ValueError("--teacher and --unlabelled need --recipe modern.")

@@ -1,6 +1,7 @@
 """seetell transfer"""
 
 import csv
+import io
 import json
 import statistics
 import sys
@@ -12,12 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from helpers.cli.options import add_run_options, new_run_folder, positive
+from helpers.cli.survey import announce
 from helpers.convnet.loading import load_model, save_model
 from helpers.convnet.transfer import Protocol, fit_classifier, scratch_settings, transfer_to_voc
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.files import writing
-from helpers.core.records import make_record
-from helpers.datasets.folders import PhotoSet, train_and_val
+from helpers.core.outputs import Output, any_folder, check_outputs
+from helpers.core.records import load_record, make_record, record_output
+from helpers.datasets.folders import PhotoSet, training_photos
 from helpers.datasets.sources import locate
 from helpers.datasets.voc import is_voc, voc_split
 from helpers.experiments.transfer import SCRATCH_FOLDS, Cell, paper_cells, table_rows
@@ -53,19 +56,22 @@ def run(options: Namespace) -> None:
     if "dinov2" in options.model and not find_spec("transformers"):  # say so before the long wait
         raise ValueError("DINOv2 needs `pip install transformers`. Or name the others in --model.")
     sets = [locate(data) for data in options.data]
-    if len({name for _, name in sets}) < len(sets):
-        raise ValueError("Two of the folders have the same name, so their records would too.")
     if options.save:
         _check_saving(options, [folder for folder, _ in sets])
     out = Path(options.out) if options.out else new_run_folder("transfer")
+    stems = [out / f"transfer-{name.replace(' ', '-')}" for _, name in sets]
+    check_outputs(
+        any_folder(out),
+        *(record_output(f"{stem}.json", "transfer") for stem in stems),
+        *(Output(f"{stem}.csv", "unedited table", _is_unedited) for stem in stems),
+        Output(options.save, "classifier"),
+    )
+    read = [voc_split(f, "val")[0] if is_voc(f) else training_photos(f, name) for f, name in sets]
+    announce(*read)
     rows: Rows = []
-    for folder, name in sets:
-        if is_voc(folder):
-            photos, found = voc_split(folder, "val")[0], _voc_rows(folder, options)
-        else:
-            photos = train_and_val(folder, name)[0]
-            found = _class_rows(photos, options)
-        _write(found, photos, out / f"transfer-{name.replace(' ', '-')}", options)
+    for (folder, name), photos, stem in zip(sets, read, stems, strict=True):
+        found = _voc_rows(folder, options) if is_voc(folder) else _class_rows(photos, options)
+        _write(found, photos, stem, options)
         rows += [{"data": name, **row} for row in found]
     print(f"Records and CSV are in {out}", file=sys.stderr)
     if options.save:
@@ -83,8 +89,6 @@ def _check_saving(options: Namespace, folders: list[Path]) -> None:
         raise ValueError("--save takes one folder of classes and one model.")
     if options.model[0] in ("scratch", "dinov2"):
         raise ValueError("--save takes zfnet, vgg16 or a checkpoint as the model.")
-    if Path(options.save).exists():
-        raise FileExistsError(f"{options.save} exists. Choose another name.")
 
 
 def _say(line: str, options: Namespace) -> None:
@@ -149,14 +153,23 @@ def _write(rows: Rows, photos: PhotoSet, stem: Path, options: Namespace) -> None
         options.precision,
         options.seed,
     ).save(f"{stem}.json")
+    with writing(f"{stem}.csv") as scratch:
+        scratch.write_bytes(_csv(rows))
+
+
+def _csv(rows: Rows) -> bytes:
     flat = [
         {key: value for key, value in row.items() if not isinstance(value, list)}
         | {f"fold_{n}": value for n, value in enumerate(row.get("folds", []), start=1)}
         for row in rows
     ]
-    with writing(f"{stem}.csv") as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(
-            file, list({key: None for row in flat for key in row}), lineterminator="\n"
-        )
-        writer.writeheader()
-        writer.writerows(flat)
+    columns = list({key: None for row in flat for key in row})
+    writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(flat)
+    return text.getvalue().encode()
+
+
+def _is_unedited(table: Path) -> bool:
+    """A CSV is ours to replace only while the record beside it holds all that it says."""
+    return table.read_bytes() == _csv(load_record(table.with_suffix(".json")).results["rows"])

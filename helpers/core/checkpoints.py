@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +29,27 @@ def save_tensors(
 
 def load_tensors(path: PathLike, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and the header that `save_tensors` wrote."""
+    with _opened(path, kind) as (file, header):
+        names = file.keys()
+        # Cloned, because a tensor that maps the file would keep Windows from replacing it.
+        return {name: file.get_tensor(name).clone() for name in names}, header
+
+
+def load_header(path: PathLike, kind: str) -> dict[str, Any]:
+    """The header alone, with the same errors: a file that is cut short is refused."""
+    with _opened(path, kind) as (_, header):
+        return header
+
+
+@contextmanager
+def _opened(path: PathLike, kind: str) -> Iterator[tuple[Any, dict[str, Any]]]:
     if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"There is no {kind} at {path}.")
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {}).get("see-and-tell", "null"))
             check_format(header, kind, path)
-            names = file.keys()
-            # Cloned, because a tensor that maps the file would keep Windows from replacing it.
-            return {name: file.get_tensor(name).clone() for name in names}, header
+            yield file, header
     except SafetensorError as error:
         raise ValueError(f"{path} is cut short or is not a safetensors file ({error}).") from None
 

@@ -6,7 +6,7 @@ import os
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -70,12 +70,15 @@ def fingerprint(*things: Any) -> str:
     return hashlib.sha256(json.dumps(things, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def file_stat(path: Path) -> os.stat_result:
-    """A link that leads nowhere is a broken photo, to be named and skipped when it is read."""
-    return path.stat() if path.exists() else path.lstat()
+def file_stat(path: Path) -> tuple[int, int, int]:
+    """Its size and times. A deleted photo or a broken link is named when it is read, not here."""
+    for stat_of in (path.stat, path.lstat):
+        with suppress(OSError):
+            stat = stat_of()
+            return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return 0, 0, 0
 
 
 def file_version(path: Path) -> list[object]:
     """For cache keys: changes when the file is edited, replaced or moved."""
-    stat = file_stat(path)
-    return [str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return [str(path.absolute()), *file_stat(path)]

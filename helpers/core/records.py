@@ -12,6 +12,7 @@ from torch import nn
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import Precision, describe_hardware, pick_device, precision_name
 from helpers.core.files import check_format, read_json, stamp, writing
+from helpers.core.outputs import Output, check_outputs
 from helpers.core.paths import PathLike, shipped
 
 
@@ -28,7 +29,7 @@ class Record:
 
     def save(self, path: PathLike) -> None:
         text = json.dumps({**stamp("record"), **asdict(self)}, indent=1, allow_nan=False)
-        check_place(path)
+        check_outputs(record_output(path, self.kind))
         with writing(path) as scratch:
             scratch.write_text(text + "\n", encoding="utf-8")
 
@@ -63,13 +64,9 @@ def make_record(
     return Record(kind, results, settings, data, describe_hardware(device), seed, weights, command)
 
 
-def check_place(path: PathLike) -> None:
-    """A record may replace another, but a slip of `--out` must not cost annotations or results."""
-    if (path := Path(path).expanduser()).is_file() and path.stat().st_size:
-        try:
-            check_format(read_json(path), "record", path)
-        except ValueError:
-            raise FileExistsError(f"{path} exists and is no record. Choose another name.") from None
+def record_output(path: PathLike | None, kind: str) -> Output:
+    """A record replaces only one of the same experiment, so never a run's log by a slip."""
+    return Output(path, f"{kind} record", lambda old: load_record(old.absolute()).kind == kind)
 
 
 def load_record(name: PathLike) -> Record:

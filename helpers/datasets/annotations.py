@@ -9,6 +9,7 @@ from typing import Any
 
 from helpers.core.files import check_format, read_json, stamp, writing
 from helpers.core.paths import PathLike, shipped
+from helpers.datasets.contents import originals
 from helpers.datasets.dense import DENSE_SETS, read_dense
 from helpers.datasets.flickr import read_flickr
 from helpers.datasets.genome import DESCRIPTIONS, SPLITS, read_visual_genome
@@ -47,6 +48,12 @@ def splits_of(data: PathLike) -> list[str]:
     return list(SPLIT_NAMES) if _is_dense(data) else _survey(_place(data)[0])[0]
 
 
+def listed_files(data: PathLike) -> list[str]:
+    """The photos of all splits of a `regions.json`. In a published set no two share a name."""
+    entries = None if _is_dense(data) else _survey(_place(data)[0])[1]
+    return [file for file, _, _ in entries or ()]
+
+
 def _survey(path: Path) -> tuple[list[str], list[Entry] | None]:
     """The splits at `path`, and its entries if it is a `regions.json`."""
     if not _holds_regions(path):
@@ -75,9 +82,16 @@ def load_regions(data: PathLike = "bundled", split: str = "train") -> RegionSet:
         regions = read_dense(str(data), split)
     elif entries is not None:
         regions = RegionSet(name if len(present) == 1 else f"{name}, {split}", folder)
-        for file, its_split, described in entries:
-            if split in (its_split, "all"):
-                regions.add(_on_disk(folder, file), described)
+        # Of a photo that is in two splits, the earlier split keeps it.
+        earlier = SPLIT_NAMES[: SPLIT_NAMES.index(split)] if split != "all" else ()
+        seen = [_on_disk(folder, file) for file, its, _ in entries if its in earlier]
+        mine = [(_on_disk(folder, f), said) for f, its, said in entries if split in (its, "all")]
+        first = originals([*seen, *(path for path, _ in mine)])[len(seen) :]
+        for (path, described), original in zip(mine, first, strict=True):
+            if original < len(seen):
+                regions.repairs["photos left out as copies from an earlier split"] += 1
+            else:
+                regions.add(path, described)
     elif (folder / DESCRIPTIONS).is_file():
         regions = read_visual_genome(folder, split, every_photo=split == "all")
     elif split == "all":

@@ -14,6 +14,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from helpers.core import caches
 from helpers.core.checkpoints import load_tensors, save_tensors
 from helpers.core.files import fingerprint, writing
 from helpers.core.paths import cache_root
@@ -21,6 +22,8 @@ from helpers.core.progress import progress
 from helpers.datasets.folders import PhotoSet
 from helpers.datasets.images import BadPhotoError, load_image
 from helpers.datasets.preprocessing import Preprocessing
+
+MOST_IN_MEMORY = 2 * 10**9  # bytes of decoded photos, when the cache cannot take them
 
 
 def stream_squares(
@@ -80,11 +83,30 @@ class Decoded:
 
 def decode(photos: PhotoSet, preprocessing: Preprocessing) -> Decoded:
     """Decode the readable photos, or reuse what was decoded from these very files."""
+    try:
+        return _through_cache(photos, preprocessing)
+    except OSError as error:
+        side = preprocessing.resize
+        if (needed := len(photos) * side * side * 3) > MOST_IN_MEMORY:
+            raise OSError(
+                f"Decoding {photos.name} needs {needed / 1e9:.1f} GB in {cache_root()} "
+                f"({error.strerror}). Free some space, or set SEETELL_CACHE to a larger disk."
+            ) from None
+        caches.warn_of_no_cache(error)
+    squares = torch.empty(len(photos), side, side, 3, dtype=torch.uint8)
+    kept: list[int] = []
+    for indices, batch in stream_squares(photos, preprocessing, 128, "decoding"):
+        squares[len(kept) : len(kept) + len(batch)] = batch
+        kept += indices
+    return Decoded(photos.subset(kept), squares[: len(kept)])
+
+
+def _through_cache(photos: PhotoSet, preprocessing: Preprocessing) -> Decoded:
     side = preprocessing.resize
     slot = fingerprint(
         str(photos.root.resolve()), photos.name, side, preprocessing.size, preprocessing.fit
     )
-    pixels = cache_root() / "decoded" / f"{slot}-{photos.version()}.bytes"
+    pixels = cache_root() / "decoded" / f"{slot}-{photos.version()}-v{caches.COMPUTATION}.bytes"
     index = pixels.with_suffix(".safetensors")
     pixels.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(pixels.with_name(f".{slot}.lock")):  # a second process waits, then reuses it
@@ -110,9 +132,7 @@ def _write_squares(photos: PhotoSet, preprocessing: Preprocessing, path: Path) -
     kept, needed = [], len(photos) * preprocessing.resize**2 * 3
     with writing(path) as scratch, scratch.open("wb") as file:
         if needed > shutil.disk_usage(scratch).free:
-            advice = "Free some space, or set SEETELL_CACHE to a larger disk"
-            message = f"Decoding {photos.name} needs {needed / 1e9:.1f} GB. {advice}"
-            raise OSError(errno.ENOSPC, message, str(path.parent))
+            raise OSError(errno.ENOSPC, "No space left on device")
         for indices, batch in stream_squares(photos, preprocessing, 128, "decoding"):
             file.write(batch.numpy().data)
             kept += indices

@@ -3,13 +3,15 @@
 import random
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from helpers.core.files import file_stat, file_version, fingerprint
 from helpers.core.paths import PathLike, shipped
-from helpers.datasets.images import find_photos, is_visible
+from helpers.datasets.contents import contents, originals
+from helpers.datasets.images import walk
+from helpers.datasets.layouts import Split, classes_in, layout, loose_photos
 
 # Imagenette's folders are WordNet ids, and sorting them gives the order of the classes.
 IMAGENETTE = {
@@ -35,6 +37,7 @@ class PhotoSet:
     paths: Sequence[Path]
     labels: Sequence[int] = ()
     class_names: Sequence[str] = ()
+    left_out: Sequence[str] = field(default=(), compare=False)  # what else its folder holds
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -67,17 +70,26 @@ class PhotoSet:
         return replace(drawn, name=f"a sample of {self.name}")
 
     def shuffled_classes(self, seed: int) -> list[list[int]]:
-        """For each class, the indices of its photos in a seeded random order."""
+        """For each class, the indices of its photos in a seeded random order.
+
+        Of a photo's copies only the first is there, so no split of these can see it on both sides.
+        """
+        first = originals(self.paths)
         classes: list[list[int]] = [[] for _ in self.class_names]
         for index in random.Random(seed).sample(range(len(self)), len(self)):
-            classes[self.labels[index]].append(index)
+            if first[index] == index:
+                classes[self.labels[index]].append(index)
         return classes
 
     def describe(self, note: str = "") -> dict[str, Any]:
         """For records. `note` says how this copy differs from the publisher's."""
-        sizes = [file_stat(path).st_size for path in self.paths]
+        sizes = [file_stat(path)[0] for path in self.paths]
         mark = fingerprint(self.files, sizes, list(self.labels))
         return {"name": self.name, "photos": len(self), "fingerprint": mark, "note": note}
+
+    def content(self) -> str:
+        """For runs: changes when any photo's bytes do, and not when the folder is copied."""
+        return fingerprint(contents(self.paths))
 
     def version(self) -> str:
         """For caches: changes when any file is edited, moved, added or removed."""
@@ -87,28 +99,32 @@ class PhotoSet:
 def photo_folder(folder: PathLike, name: str | None = None) -> PhotoSet:
     """All photos under a folder, without classes."""
     root = Path(folder).expanduser()
-    if not (paths := find_photos(root)):
-        raise ValueError(f"There are no photos in {root}.")
-    return PhotoSet(name or root.resolve().name, root, paths)
+    (paths,), left_out = walk([root])
+    if not paths:
+        raise ValueError(f"There are no photos in {root}." + "".join(f"\n  {s}" for s in left_out))
+    return PhotoSet(name or root.resolve().name, root, paths, left_out=left_out)
 
 
 def class_folder(folder: PathLike, name: str | None = None) -> PhotoSet:
     """Photos labelled by the subfolder they are in. Classes are in the folders' sorted order."""
     root = Path(folder).expanduser()
-    classes = {name: find_photos(root / name) for name in _subfolders(root)}
-    if classes.get("runs") == []:  # our own output, when a command is run inside the folder
-        del classes["runs"]
-    names = list(classes)
-    if empty := [name for name, paths in classes.items() if not paths]:
+    return _labelled(name or root.resolve().name, classes_in(root))
+
+
+def _labelled(name: str, split: Split) -> PhotoSet:
+    root, folders = split.root, split.classes
+    classes, left_out = walk(list(folders.values()))
+    if empty := [name for name, paths in zip(folders, classes, strict=True) if not paths]:
         raise ValueError(f"These class folders of {root} hold no photos: {', '.join(empty)}.")
     if len(classes) < 2:
         raise ValueError(f"{root} needs one subfolder of photos for each class, and two at least.")
     return PhotoSet(
-        name or root.resolve().name,
+        f"{name} {split.name}" if split.name else name,
         root,
-        [path for paths in classes.values() for path in paths],
-        [label for label, paths in enumerate(classes.values()) for _ in paths],
-        _readable_names(names),
+        [path for paths in classes for path in paths],
+        [label for label, paths in enumerate(classes) for _ in paths],
+        _readable_names(list(folders)),
+        loose_photos(root) + left_out,
     )
 
 
@@ -127,25 +143,33 @@ def _readable_names(folders: list[str]) -> list[str]:
     return imagenet_classes() if is_imagenet else folders
 
 
-def train_and_val(folder: PathLike, name: str | None = None) -> tuple[PhotoSet, PhotoSet | None]:
-    """A class folder; or the `train/` inside it, with its `val/`, `valid/` or `test/` if any."""
+def class_splits(folder: PathLike, name: str | None = None) -> tuple[PhotoSet, PhotoSet | None]:
+    """A folder of classes; or its training split, and its held-out one if that has classes."""
     root = Path(folder).expanduser()
-    name = name or root.resolve().name
-    parts = {part.lower(): part for part in _subfolders(root)}
-    training = parts.get("train") or parts.get("training")
-    if not training or not _subfolders(root / training):  # a class may be called "train"
-        return class_folder(root, name), None
-    train = class_folder(root / training, f"{name} {training}")
-    held = [parts[part] for part in ("val", "valid", "validation", "test") if part in parts]
-    if not held or not _subfolders(root / held[0]):  # a competition's test/ has no labels
+    name, (splits, unused) = name or root.resolve().name, layout(root)
+    train, *held = (_labelled(name, split) for split in splits)
+    return _leaving_out(train, unused), (held[0] if held else None)
+
+
+def _leaving_out(photos: PhotoSet, lines: list[str]) -> PhotoSet:
+    return replace(photos, left_out=[*photos.left_out, *lines])
+
+
+def training_photos(folder: PathLike, name: str | None = None) -> PhotoSet:
+    """For work that makes its own splits."""
+    train, val = class_splits(folder, name)
+    return _leaving_out(train, [f"{val}, which this does not use"] if val else [])
+
+
+def train_and_val(folder: PathLike, name: str | None = None) -> tuple[PhotoSet, PhotoSet | None]:
+    """`class_splits`, for scoring: no photo of the second is a copy of one of the first."""
+    train, val = class_splits(folder, name)
+    if val is None:
         return train, None
-    val = class_folder(root / held[0], f"{name} {held[0]}")
-    if differing := ", ".join(sorted(set(train.class_names) ^ set(val.class_names))):
-        raise ValueError(f"Not in both {training}/ and {held[0]}/ of {root}: {differing}.")
-    return train, val
-
-
-def _subfolders(root: Path) -> list[str]:
-    if not root.is_dir():
-        raise FileNotFoundError(f"There is no folder {root}.")
-    return sorted(path.name for path in root.iterdir() if path.is_dir() and is_visible(path))
+    first = originals([*train.paths, *val.paths])[len(train) :]
+    unseen = val.subset(n for n, original in enumerate(first) if original >= len(train))
+    if copies := len(val) - len(unseen):
+        train = _leaving_out(
+            train, [f"{copies:,} photo(s) of {val.name} that are also in training"]
+        )
+    return train, (unseen or None)

@@ -3,13 +3,13 @@
 import io
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
 from helpers.core.paths import PathLike
@@ -19,7 +19,7 @@ MAX_PIXELS = 300_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".heic", ".heif", ".hif", ".avif"),
-    *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"),
+    *(".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm", ".mpo"),
 )
 DRAWN = ".captions.jpg"  # how `seetell caption` names its drawings, which are not photos
 UPRIGHT: dict[object, Image.Transpose] = {  # by EXIF orientation
@@ -35,6 +35,8 @@ UPRIGHT: dict[object, Image.Transpose] = {  # by EXIF orientation
 register_heif_opener()
 if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit would refuse a 200-megapixel phone
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+# Editors leave megabytes of history in a PNG, and Pillow would stop at one.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 class BadPhotoError(ValueError):
@@ -45,8 +47,8 @@ def load_image(source: PathLike | BinaryIO) -> Image.Image:
     """An upright 8-bit sRGB image from a path or an open file. Transparency becomes white."""
     with _opened(source) as image:
         image.load()
-        turn = _turn(image)
-        return _to_rgb(image if turn is None else image.transpose(turn))
+        turn, rgb = _turn(image), _to_rgb(image)
+    return rgb if turn is None else rgb.transpose(turn)
 
 
 def photo_size(path: PathLike) -> tuple[int, int]:
@@ -55,7 +57,7 @@ def photo_size(path: PathLike) -> tuple[int, int]:
     A JPEG that ends as a whole one does is not decoded, which saves minutes on a large set.
     """
     with _opened(path) as image:
-        with open(path, "rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             file.seek(-2, os.SEEK_END)
             whole_jpeg = image.format == "JPEG" and file.read() == b"\xff\xd9"
         if not whole_jpeg:
@@ -79,7 +81,10 @@ def _opened(source: PathLike | BinaryIO) -> Iterator[Image.Image]:
     else:
         name = getattr(source, "name", "The upload")
     try:
-        with Image.open(source, formats=FORMATS) as image:
+        with ExitStack() as stack:
+            # Given a path, Pillow maps an uncompressed TIFF, and scrambles one that is on its side.
+            file = stack.enter_context(open(source, "rb")) if isinstance(source, str) else source
+            image = stack.enter_context(Image.open(file, formats=FORMATS))
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -117,26 +122,73 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
     """Scale deep greys down; Pillow's `convert` would clip them to white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32), copy=True)
-    # 32-bit files do not state their range, so it is the smallest usual one that fits.
-    ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
-    white = next((top for top in ranges if values.max() <= top), values.max())
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    tags, tag = getattr(image, "tag_v2", {}), ExifTags.Base
+
+    def stated(*keys: int) -> float | None:
+        return next((float(np.ravel(tags[key])[0]) for key in keys if key in tags), None)
+
+    values, signed = np.asarray(image), stated(tag.SampleFormat) == 2
+    if image.mode == "I" and not signed:  # Pillow has no unsigned 32 bits
+        values = values.view(np.uint32)
+    values = np.nan_to_num(values.astype(np.float32), posinf=np.inf, neginf=0)
+    least, most = values.min(), values.max(where=np.isfinite(values), initial=0)
+    bits = stated(tag.BitsPerSample) or (32 if image.mode == "F" else 16)
+    if bits <= 16:
+        white = 2 ** (bits - signed) - 1
+    else:  # 32 bits imply no range, so take a usual one that it fills, give or take an overshoot
+        usual = (top for top in (255, 65535) if top / 16 <= most <= 1.1 * top)
+        white = 1 if most <= 1.1 else next(usual, most)
+    black = -white - 1 if signed and least < 0 else 0
+    low = stated(tag.SMinSampleValue, tag.MinSampleValue)
+    high = stated(tag.SMaxSampleValue, tag.MaxSampleValue)
+    if high is not None and (low or 0) <= least <= most <= high > (low or 0):  # some tags lie
+        black, white = low or 0, high
+    shares = ((values - black) / (white - black)).clip(0, 1)
+    if stated(tag.PhotometricInterpretation) == 0:  # "white is zero"
+        shares = 1 - shares
+    return Image.fromarray((255 * shares).round().astype(np.uint8))
 
 
 def find_photos(folder: PathLike) -> list[Path]:
     """Every photo under a folder, sorted. Hidden files and stray ones are left out."""
-    folder = Path(folder).expanduser()
-    if not folder.is_dir():
-        raise FileNotFoundError(f"There is no folder {folder}.")
-    found = []
-    for path in sorted(filter(is_visible, folder.iterdir()), key=lambda path: path.name):
-        if path.is_dir():
-            if not folder.resolve().is_relative_to(path.resolve()):  # a link back up the tree
-                found += find_photos(path)
-        elif path.suffix.lower() in SUFFIXES and not path.name.endswith(DRAWN):
-            found.append(path)
-    return found
+    return walk([Path(folder).expanduser()])[0][0]
+
+
+def walk(folders: Sequence[Path]) -> tuple[list[list[Path]], list[str]]:
+    """The sorted photos under each folder, and what was left out. No folder is read twice."""
+    if missing := [folder for folder in folders if not folder.is_dir()]:
+        raise FileNotFoundError(f"There is no folder {missing[0]}.")
+    trees, left_out = [folder.resolve() for folder in folders], []
+    strays: dict[str, list[Path]] = {}
+
+    def is_new(link: Path) -> bool:
+        target = link.resolve()
+        if any(target.is_relative_to(tree) or tree.is_relative_to(target) for tree in trees):
+            left_out.append(f"{link}, a link to photos that are read anyway")
+            return False
+        trees.append(target)
+        return True
+
+    def photos_in(folder: Path) -> Iterator[Path]:
+        for path in sorted(filter(is_visible, folder.iterdir()), key=lambda path: path.name):
+            if not os.path.isdir(path):
+                if is_photo(path):
+                    yield path
+                elif not path.name.endswith(DRAWN):
+                    strays.setdefault(path.suffix.lower(), []).append(path)
+            elif not os.access(path, os.R_OK | os.X_OK):
+                left_out.append(f"{path}, which cannot be read")
+            elif path.resolve() == folder.resolve() / path.name or is_new(path):
+                yield from photos_in(path)
+
+    found = [list(photos_in(folder)) for folder in folders]
+    left_out += [f"{len(s):,} file(s) of no photo format, such as {s[0]}" for s in strays.values()]
+    return found, left_out
+
+
+def is_photo(path: Path) -> bool:
+    """By its name alone."""
+    return is_visible(path) and path.suffix.lower() in SUFFIXES and not path.name.endswith(DRAWN)
 
 
 def is_visible(path: Path) -> bool:

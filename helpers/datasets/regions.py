@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from helpers.core.files import fingerprint
+from helpers.datasets.contents import originals
 from helpers.datasets.folders import PhotoSet
 from helpers.datasets.images import BadPhotoError, photo_size
 from helpers.datasets.words import plain
@@ -83,8 +84,13 @@ class RegionSet:
         return self.subset(drawn, f"a sample of {self.name}")
 
     def set_aside(self, count: int) -> tuple["RegionSet", "RegionSet"]:
-        """The photos to learn from, and `count` to tune on. They are the same on every run."""
-        aside = set(random.Random(0).sample(range(len(self)), count))
+        """The photos to learn from, and about `count` to tune on. A photo's copies go where it goes.
+
+        They are the same on every run.
+        """
+        first = originals([photo.path for photo in self])
+        drawn = set(random.Random(0).sample(range(len(self)), count))
+        aside = {i for i in range(len(self)) if first[i] in drawn}
         rest = self.subset(i for i in range(len(self)) if i not in aside)
         return rest, self.subset(sorted(aside), f"held out of {self.name}")
 

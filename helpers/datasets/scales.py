@@ -7,7 +7,7 @@ from pathlib import Path
 from helpers.core.paths import PathLike
 from helpers.datasets.annotations import has_regions, load_regions, splits_of
 from helpers.datasets.bundled import bundled_photos
-from helpers.datasets.folders import PhotoSet, photo_folder, train_and_val
+from helpers.datasets.folders import PhotoSet, class_splits, photo_folder, training_photos
 from helpers.datasets.regions import RegionSet
 from helpers.datasets.sources import locate
 
@@ -53,12 +53,12 @@ def lesson_photos(scale: str, folder: PathLike | None = None, purpose: str = "lo
     """`folder` if it is given, else this scale's photos for one of the purposes in `SETS`."""
     _check(scale)
     if folder is not None:
-        return photo_folder(folder) if purpose in ("look", "describe") else train_and_val(folder)[0]
+        return photo_folder(folder) if purpose in ("look", "describe") else training_photos(folder)
     if scale == "bundled":
         return bundled_photos()
     if purpose == "describe":
         return lesson_regions(scale).photo_set()
-    train, val = train_and_val(*locate(SETS[scale][purpose]))
+    train, val = class_splits(*locate(SETS[scale][purpose]))
     return val if val and purpose == "look" else train
 
 

@@ -1,6 +1,7 @@
 """A frozen backbone's maps, kept on disk so that only the first epochs pay for VGG-16."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,8 @@ class FrozenFeatures:
         x = view_input(path, frame, flip).permute(2, 0, 1)[None].to(self.device)
         with torch.no_grad(), computing_in(self.precision, self.device):
             maps: Tensor = self.backbone(x)[0].permute(1, 2, 0).half().cpu()
-        cache_root().mkdir(parents=True, exist_ok=True)
-        if shutil.disk_usage(cache_root()).free > KEEP_FREE:  # Visual Genome's take 160 GB
-            remember("region-features", key, ({"features": maps}, {}))
+        with suppress(OSError):  # without a cache, every epoch computes them
+            cache_root().mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(cache_root()).free > KEEP_FREE:  # Visual Genome's take 160 GB
+                remember("region-features", key, ({"features": maps}, {}))
         return maps

@@ -5,15 +5,18 @@ import math
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from helpers.core.files import read_json, writing
+from helpers.core.outputs import Output
 from helpers.core.paths import PathLike
-from helpers.densecap.boxes import centre_and_size, rescale, to_corners, to_xywh
+from helpers.datasets.regions import Annotated
+from helpers.densecap.boxes import centre_and_size, iou, rescale, to_corners, to_xywh
 
 
 @dataclass
@@ -66,8 +69,17 @@ def save_results(
         for name, regions in results.items()
     ]
     with writing(path) as scratch:
-        stored = {"opt": {**options, "frame": "original"}, "results": entries}
+        stored = {"opt": {**options, "frame": "original", "box_format": "xywh"}, "results": entries}
         scratch.write_text(json.dumps(stored) + "\n", encoding="utf-8")
+
+
+def results_output(path: PathLike) -> Output:
+    """Another program's results have the same keys, but not the options of `seetell caption`."""
+
+    def is_ours(old: Path) -> bool:
+        return {"model", "beam", "frame"} <= set(load_results(old).options)
+
+    return Output(path, "results.json", is_ours)
 
 
 @dataclass
@@ -76,14 +88,21 @@ class Results:
 
     regions: dict[str, Regions]  # by "img_name"
     resized_to: int | None  # the release's boxes count from 1 in a frame with this longer side
+    options: dict[str, Any]
 
-    def names_for(self, files: Sequence[str]) -> list[str | None]:
-        """The result for each of these files: the one whose name ends in the most of its path."""
+    def names_for(self, files: Sequence[str], others: Sequence[str] = ()) -> list[str | None]:
+        """The result for each of these files: the one whose name ends in the most of its path.
+
+        It must not fit one of the set's `others` too, such as a photo of another split.
+        """
+        wanted = {tuple(_parts(file)) for file in files}
+        endings = {parts[-1] for parts in wanted}
+        rivals = [f for f in others if _parts(f)[-1] in endings and tuple(_parts(f)) not in wanted]
         by_ending = defaultdict(list)
         for name in self.regions:
             by_ending[_parts(name)[-1]].append(name)
         chosen = []
-        for file in files:
+        for file in (*files, *rivals):
             parts = _parts(file)
             fitting = {
                 name: min(len(theirs), len(parts))
@@ -94,9 +113,31 @@ class Results:
             if len(best) > 1:
                 raise ValueError(f"The results {best[0]} and {best[1]} could both be {file}.")
             chosen.append(best[0] if best else None)
-        if twice := [name for name, count in Counter(chosen).items() if name and count > 1]:
-            raise ValueError(f"The result {twice[0]} could be more than one photo.")
-        return chosen
+        counts = Counter(chosen)
+        if twice := next((name for name in chosen[: len(files)] if name and counts[name] > 1), ""):
+            both = [f for f, name in zip((*files, *rivals), chosen, strict=True) if name == twice]
+            raise ValueError(
+                f"The result {twice} could be {both[0]} or {both[1]}. Caption the set's whole "
+                "folder, so that the names hold their subfolders."
+            )
+        return chosen[: len(files)]
+
+    def look_like_corners(self, photos: Mapping[str, Annotated]) -> bool:
+        """Whether every box can be read as x1, y1, x2, y2, and they fit these photos better so."""
+        if self.options.get("box_format") == "xywh":
+            return False
+        written = {name: replace(r, boxes=to_xywh(r.boxes)) for name, r in self.regions.items()}
+        if any((r.boxes[:, 2:] < r.boxes[:, :2] - 0.01).any() for r in written.values()):
+            return False
+
+        def fit(results: Results) -> float:
+            overlaps = (
+                iou(results.in_photo(name, photo.size).boxes, torch.from_numpy(photo.boxes))
+                for name, photo in photos.items()
+            )
+            return sum(float(each.amax(1).sum()) for each in overlaps if each.numel())
+
+        return fit(replace(self, regions=written)) > 1.05 * fit(self)
 
     def in_photo(self, name: str, size: tuple[int, int]) -> Regions:
         """One photo's regions, in the pixels of its original (width, height)."""
@@ -144,4 +185,10 @@ def load_results(path: PathLike) -> Results:
     side = None if options.get("frame") == "original" else options.get("image_size")
     if side is not None and not (type(side) in (int, float) and side > 0):
         raise ValueError(f'The "image_size" of {path} must be a number of pixels, not {side!r}.')
-    return Results(regions, side)
+    written = [to_xywh(found.boxes).max() for found in regions.values() if len(found)]
+    if written and max(written) < 1.5:
+        raise ValueError(
+            f"The boxes of {path} look like shares of the photo. They must be x, y, width, height "
+            "in pixels."
+        )
+    return Results(regions, side, options)

@@ -138,7 +138,7 @@ def index_photos(model: FCLN, photos: PhotoSet, precision: Precision = "fastest"
             try:
                 key = [settings, file_version(path)]
                 regions[n] = Found(**cached("region-codes", key, partial(compute, path))[0])
-            except (BadPhotoError, FileNotFoundError) as error:
+            except (BadPhotoError, OSError) as error:
                 problems.append(str(error))
             bar.update()
     report_unreadable(photos, problems)

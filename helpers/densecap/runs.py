@@ -9,7 +9,7 @@ import torch
 from helpers.core.distributed import on_rank_zero
 from helpers.core.paths import PathLike
 from helpers.core.records import Record, load_record
-from helpers.core.runs import run_record, trained
+from helpers.core.runs import Run, is_complete, trained
 from helpers.core.training import Line
 from helpers.datasets.images import load_image
 from helpers.datasets.regions import RegionSet
@@ -17,6 +17,14 @@ from helpers.densecap.fcln import FCLN
 from helpers.densecap.loading import load_captioner, save_captioner
 from helpers.densecap.meteor import word_score
 from helpers.densecap.training import Trainer
+
+
+def run_of(trainer: Trainer) -> Run:
+    return Run(trainer, [s.photo_set().content() for s in (trainer.photos, trainer.val) if s])
+
+
+def default_folder(trainer: Trainer) -> Path:
+    return run_of(trainer).folder("fcln")
 
 
 def train(
@@ -28,6 +36,7 @@ def train(
 ) -> Record:
     """Train to the end in `folder`, going on from whatever the same run left there."""
     folder, model = Path(folder).expanduser(), trainer.model
+    run, data = run_of(trainer), trainer.photos.describe(note)
 
     def save(name: str, bits: int) -> None:
         model.threshold = trainer.history[-1].get("held_out", {}).get("threshold", 0.0)
@@ -38,19 +47,24 @@ def train(
             save(f"epoch-{epoch:03}", bits=8)
 
     def finish() -> None:
-        if not (folder / "log.json").exists():
+        if not is_complete(folder):
             save("model", bits=16)
-            _report(trainer, folder, command, note).save(folder / "log.json")
+            saved = load_captioner(folder, trainer.device)
+            results = _scores(trainer, saved)
+            log = run.record(
+                "dense-training", saved, results, data, command, language_score="words"
+            )
+            log.save(folder / "log.json")
 
-    with trained(trainer, folder, snapshot, after_epoch):
+    with trained(run, folder, snapshot, after_epoch):
         on_rank_zero(finish)
     return load_record(folder / "log.json")
 
 
-def _report(trainer: Trainer, folder: Path, command: str, note: str) -> Record:
+def _scores(trainer: Trainer, model: FCLN) -> dict[str, Any]:
     """Score the checkpoint as it was saved, not the float32 weights that only we have seen."""
-    model, seen = load_captioner(folder, trainer.device), trainer.learn.sample(300)
-    results: dict[str, Any] = {
+    seen = trainer.learn.sample(300)
+    return {
         "parameters": sum(w.numel() for w in trainer.model.parameters() if w.requires_grad),
         "words": len(model.vocabulary),
         "train": {
@@ -59,10 +73,6 @@ def _report(trainer: Trainer, folder: Path, command: str, note: str) -> Record:
             "true_boxes": _on_true_boxes(model, seen.sample(20)),
         },
     }
-    data = trainer.photos.describe(note)
-    return run_record(
-        "dense-training", trainer, model, results, data, command, language_score="words"
-    )
 
 
 def _on_true_boxes(model: FCLN, photos: RegionSet) -> float:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor
 from helpers.convnet.classifier import Classifier
 from helpers.convnet.layers import activations, chain, depth_of, stream
 from helpers.core.caches import Stored, recall, remember
-from helpers.core.checkpoints import load_tensors, save_tensors, weights_fingerprint
+from helpers.core.checkpoints import load_header, load_tensors, save_tensors, weights_fingerprint
 from helpers.core.device import Precision, computing_in, device_of, evaluating, precision_name
+from helpers.core.outputs import Output, check_outputs
 from helpers.core.paths import PathLike, shipped
+from helpers.datasets.contents import contents
 from helpers.datasets.decoding import stream_squares, warn_of_skipped
 from helpers.datasets.folders import PhotoSet
 from helpers.datasets.images import load_image
@@ -101,6 +104,7 @@ class Index:
     pool: int  # how many were scanned
     fit: Fit  # how they were made square
     layers: dict[str, Top]
+    contents: Sequence[str] = ()  # a hash of each photo as it was scanned. 0.2 kept none
 
     def __repr__(self) -> str:
         return f"{self.model.name} on {self.photos.name} (a pool of {self.pool:,})"
@@ -126,6 +130,7 @@ class Index:
         return look_at(self.model, xs, layer, channels, top._replace(photos=rows), method)
 
     def save(self, path: PathLike, **notes: Any) -> None:
+        check_outputs(index_output(path))
         tensors, header = self._stored()
         save_tensors(path, "index", tensors, header | notes)
 
@@ -140,9 +145,17 @@ class Index:
             "layers": list(self.layers),
             "weights": _weights(self.model, list(self.layers)),
             "files": self.photos.files,
+            "contents": list(self.contents),
             "pool": self.pool,
             "fit": self.fit,
         }
+
+
+def index_output(path: PathLike) -> Output:
+    def is_ours(old: Path) -> bool:
+        return load_header(old, "index").get("kind") == "top activations"
+
+    return Output(path, "index", is_ours)
 
 
 def _framing(model: Classifier, fit: Fit) -> Preprocessing:
@@ -164,7 +177,7 @@ def _restore(stored: Stored, model: Classifier, photos: PhotoSet) -> Index:
         for name in header["layers"]
     }
     winners = PhotoSet(photos.name, photos.root, [photos.root / name for name in header["files"]])
-    return Index(model, winners, header["pool"], header["fit"], layers)
+    return Index(model, winners, header["pool"], header["fit"], layers, header.get("contents", ()))
 
 
 def load_index(name: PathLike, model: Classifier, photos: PhotoSet) -> Index:
@@ -178,7 +191,12 @@ def load_index(name: PathLike, model: Classifier, photos: PhotoSet) -> Index:
         raise ValueError(f"{name} was made with other weights than those of {model.name}.")
     if missing := sorted(set(header["files"]) - set(photos.files)):
         raise ValueError(f"{name} is of other photos: {photos.name} has no {missing[0]}.")
-    return _restore((tensors, header), model, photos)
+    index = _restore((tensors, header), model, photos)
+    if index.contents and str(name) not in ours:  # ours are for any copy of a published set
+        hashes = zip(header["files"], index.contents, contents(index.photos.paths), strict=True)
+        if changed := [file for file, then, now in hashes if then != now]:
+            raise ValueError(f"{changed[0]} has changed since {name} was made. Make it again.")
+    return index
 
 
 def top_activations(
@@ -220,7 +238,8 @@ def top_activations(
     best = {
         n: top._replace(photos=torch.searchsorted(winners, top.photos)) for n, top in best.items()
     }
-    index = Index(model, photos.subset(winners.tolist()), len(photos) - len(skipped), fit, best)
+    won = photos.subset(winners.tolist())
+    index = Index(model, won, len(photos) - len(skipped), fit, best, contents(won.paths))
     tensors, header = index._stored()
     header["skipped"] = [str(photos.paths[n]) for n in sorted(skipped)]
     remember("top", key, (tensors, header))

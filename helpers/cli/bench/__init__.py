@@ -11,7 +11,8 @@ from helpers.cli.bench.jobs import JOBS, first_cells, run_side
 from helpers.cli.bench.timing import Side, Timing, has_vgg16, peak_flops
 from helpers.cli.options import new_run_folder
 from helpers.core.device import Precision, describe_hardware, has_bfloat16, pick_device
-from helpers.core.records import make_record
+from helpers.core.outputs import check_outputs
+from helpers.core.records import make_record, record_output
 from helpers.datasets.bundled import bundled_photos
 
 # How far an answer of length 1 may be from the peer's. The compiled peer is in bfloat16 itself.
@@ -69,6 +70,8 @@ def _compare(job: str, peaks: dict[Precision, float], large: bool) -> dict[str, 
 
 
 def run(options: Namespace) -> None:
+    out = options.out or new_run_folder("bench") / "bench.json"
+    check_outputs(record_output(out, "bench"))
     device = pick_device()
     print(describe_hardware(device))
     precisions: list[Precision] = ["float32", "bfloat16"] if has_bfloat16(device) else ["float32"]
@@ -80,7 +83,6 @@ def run(options: Namespace) -> None:
     )
     settings = {"peak_gigaflops": gigaflops, "vgg16": "trained" if has_vgg16() else "random"}
     record = make_record("bench", {}, settings, bundled_photos().describe(), options.command)
-    out = options.out or new_run_folder("bench") / "bench.json"
     for job in options.jobs:
         if job == "imports":
             record.results[job] = seconds = first_cells()

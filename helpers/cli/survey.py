@@ -1,0 +1,48 @@
+"""What a command found in the folders that it was given, said before it starts to work."""
+
+import sys
+from collections import Counter
+
+from helpers.core.distributed import is_rank_zero
+from helpers.datasets.contents import originals
+from helpers.datasets.folders import PhotoSet
+from helpers.datasets.regions import RegionSet
+
+MOST_CLASSES = 20
+
+
+def announce(*sets: PhotoSet | None) -> None:
+    for photos in filter(None, sets):
+        _say(f"Found {photos}", *_classes(photos), *_copies(photos))
+        _say(*(f"  left out: {line}" for line in photos.left_out))
+
+
+def announce_regions(splits: list[str], *sets: RegionSet | None) -> None:
+    _say(f"Found the splits: {', '.join(splits)}")
+    for regions in filter(None, sets):
+        _say(f"Using {regions}", *_copies(regions.photo_set()))
+
+
+def _classes(photos: PhotoSet) -> list[str]:
+    counts = Counter(photos.labels)
+    named = [f"{name} ({counts[n]:,})" for n, name in enumerate(photos.class_names)]
+    if len(named) > MOST_CLASSES:
+        named[MOST_CLASSES:] = [f"and {len(named) - MOST_CLASSES:,} more"]
+    return [f"  classes: {', '.join(named)}"] if counts else []
+
+
+def _copies(photos: PhotoSet) -> list[str]:
+    pairs = [(n, first) for n, first in enumerate(originals(photos.paths)) if first != n]
+    kinds = {"copies": pairs}
+    if labels := photos.labels:
+        kinds["copies in another class"] = [(a, b) for a, b in pairs if labels[a] != labels[b]]
+    return [
+        "  {}: {:,}, such as {} of {}".format(kind, len(found), *photos.subset(found[0]).files)
+        for kind, found in kinds.items()
+        if found
+    ]
+
+
+def _say(*lines: str) -> None:
+    if lines and is_rank_zero():
+        print(*lines, sep="\n", file=sys.stderr, flush=True)
