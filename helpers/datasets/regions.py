@@ -84,9 +84,9 @@ class RegionSet:
         return self.subset(drawn, f"a sample of {self.name}")
 
     def set_aside(self, count: int) -> tuple["RegionSet", "RegionSet"]:
-        """The photos to learn from, and about `count` to tune on. A photo's copies go where it goes.
+        """The photos to learn from, and about `count` to tune on.
 
-        They are the same on every run.
+        They are the same on every run, and a photo's copies go where it goes.
         """
         first = originals([photo.path for photo in self])
         drawn = set(random.Random(0).sample(range(len(self)), count))
