@@ -99,6 +99,8 @@ def test_one_phrase_is_not_shown_twice_on_one_thing():
         boxes, torch.tensor([3.0, 2, 1, 0]), ["a brown dog", "the dog", "a ball", "a dog"]
     )
     assert found.worth_showing().captions == ["a brown dog", "a ball", "a dog"]
+    found.captions[1:3] = "a small dog on grass", "the head of a dog"
+    assert found.worth_showing().captions == ["a brown dog", "the head of a dog", "a dog"]
     assert found.worth_showing(0.5).captions == found.worth_showing(most=2).captions
 
 

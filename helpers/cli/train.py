@@ -26,9 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--name", help="what figures call this model (default: its folder's name)")
     nets = [*train_zfnet.NETS, *train_fcln.NETS]
     add("--net", choices=nets, help="default: the course ZFNet, or fcln for a folder of regions")
-    words = (
-        "default: an FCLN's own; for a ZFNet course, or modern from 100 classes or with a teacher"
-    )
+    words = "default: an FCLN's own; for a ZFNet course, or modern with a teacher"
     add("--recipe", choices=sorted({*train_zfnet.RECIPES, *train_fcln.RECIPES}), help=words)
     add("--size", type=positive, help="the input's side in pixels; for an FCLN, its longer side")
     for name, kind in SHARED.items():

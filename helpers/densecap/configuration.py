@@ -59,7 +59,8 @@ COURSE = replace(
     max_words=8,
     naming=384,
     repeats=False,
-    word_weight=0.25,
+    word_cost=1.5,
+    word_weight=0.5,
     proposals=200,
     refinements=2,
 )

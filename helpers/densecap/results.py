@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -50,9 +51,14 @@ class Regions:
 
 
 def _alike(phrase: str, other: str) -> bool:
-    """Whether one adds nothing to the other, as "a dog" to "the brown dog"."""
+    """Whether one adds nothing to the other, as "a dog" or "a small dog" to "the brown dog"."""
     first, second = (set(words.split()) - {"a", "an", "the"} for words in (phrase, other))
-    return first <= second or second <= first
+    return first <= second or second <= first or _head(phrase) == _head(other)
+
+
+def _head(phrase: str) -> list[str]:
+    """The word that a phrase is about: "ear" in "the left ear of a black and white cat"."""
+    return re.split(r" (?:of|on|in|with|at) ", phrase)[0].split()[-1:]
 
 
 def save_results(
