@@ -4,11 +4,12 @@ from pathlib import Path
 
 import ipywidgets as ui
 import torch
+from torch import Tensor
 
 from helpers.datasets.folders import PhotoSet
 from helpers.datasets.images import load_image
 from helpers.datasets.regions import RegionSet
-from helpers.datasets.words import END, plain
+from helpers.datasets.words import END, SMALL_WORDS, UNKNOWN, plain
 from helpers.densecap.fcln import FCLN
 from helpers.densecap.metric import Evaluation
 from helpers.densecap.results import Regions
@@ -48,21 +49,40 @@ class WordByWord(CaptionPanel):
         self.opening = _text("begin with", placeholder="your own first words")
         self.begin([self.steps, self.opening])
 
+    def barred(self, said: list[int]) -> list[int]:
+        """The words that may not come next in a caption of this model."""
+        if not said:
+            return [UNKNOWN, END]
+        words, repeats = self.model.vocabulary.words, self.model.configuration.repeats
+        return [UNKNOWN, *(n for n in said if not repeats and words[n] not in SMALL_WORDS)]
+
+    def choice(self, scores: Tensor) -> int:
+        """The best word by these log probabilities, or END if it does not lead by enough."""
+        best = int(scores.argmax())
+        return best if scores[best] - scores[END] > self.model.configuration.word_cost else END
+
     def draw(self) -> str:
         model, seen, language = self.model, self.seen(self.model), self.model.language
-        numbers = model.vocabulary.encode(self.opening.value)[:-1][:30]
+        vocabulary = model.vocabulary
+        opening = [n for n in vocabulary.encode(self.opening.value)[:-1] if n != UNKNOWN][:30]
+        said: list[int] = []
         with model.using():
             state = language.begin(model.read(seen, self.box[None]).codes)
-            for place in range(len(numbers) + self.steps.value):
-                if place == len(numbers):
-                    if (best := int(language.next_word(state).argmax())) == END:
-                        break
-                    numbers.append(best)
-                state = language.step(language.embed.weight[numbers[place], None], state)
-            shares, words = language.next_word(state)[0].exp().topk(6)
-        options = zip((model.vocabulary.words[n] for n in words), shares.tolist(), strict=True)
-        so_far = f"So far: “{model.vocabulary.decode(numbers)}”. The next word could be:"
-        return note(so_far) + bars(options) + note(model.vocabulary.doubts(self.opening.value))
+            while True:
+                scores = language.next_word(state)[0]
+                scores[self.barred(said)] = -torch.inf
+                word = opening[len(said)] if len(said) < len(opening) else self.choice(scores)
+                if word == END or len(said) == len(opening) + self.steps.value:
+                    break
+                said.append(word)
+                state = language.step(language.embed.weight[word, None], state)
+        shares, words = scores.exp().topk(min(6, int(scores.isfinite().sum())))
+        options = zip((vocabulary.words[n] for n in words), shares.tolist(), strict=True)
+        so_far = f"So far: “{vocabulary.decode(said)}”. The next word could be:"
+        remarks = "It stops here: no word is far enough ahead of <END>. " * (word == END)
+        if doubts := vocabulary.doubts(self.opening.value):
+            remarks += f"{doubts} Unknown words are left out."
+        return note(so_far) + bars(options) + note(remarks)
 
 
 class Captioner(CaptionPanel):
