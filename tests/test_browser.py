@@ -102,7 +102,7 @@ def lab(tmp_path, described):
     with open("log", "w") as log, subprocess.Popen(command, env=private, stderr=log) as server:
         try:
             for _ in range(600):
-                text = Path("log").read_text()
+                text = Path("log").read_text(encoding="utf-8")
                 if found := re.search(r"(http://localhost:\d+)\S*\?(token=\w+)", text):
                     break
                 time.sleep(0.1)

@@ -58,7 +58,8 @@ def test_any_shape_of_photo(fcln, size):
     found = fcln.caption(photo)
     assert len(found) and (found.boxes >= 0).all()
     assert (found.boxes[:, 2:] <= torch.tensor(size)).all()
-    assert max(draw_regions(photo, found.worth_showing()).size) <= 480
+    drawn = draw_regions(photo, found.worth_showing())
+    assert drawn.height <= 480 and drawn.width <= 480 + 360  # the photo, and its phrases beside it
 
 
 def test_the_caption_command(album, capsys):
@@ -70,14 +71,17 @@ def test_the_caption_command(album, capsys):
     command = ["caption", "album", "--out", "r.json", "--draw", "album", "--html", "page.html"]
     for _ in range(2):  # its own drawings are not captioned the second time
         assert main(command) == 0 and "cut.jpg" in capsys.readouterr().err
-        results = {r.pop("img_name"): r for r in json.loads(Path("r.json").read_text())["results"]}
+        results = {
+            r.pop("img_name"): r
+            for r in json.loads(Path("r.json").read_text(encoding="utf-8"))["results"]
+        }
         assert len(results) == len(list(album.glob("*.captions.jpg"))) == 4
     assert results["<b>$x$.PNG"] == results["black-dog-in-woods.jpg"]
     x, y, width, height = results["<b>$x$.PNG"]["boxes"][0]
     assert iou(torch.tensor([[x, y, x + width, y + height]]), torch.tensor([DOG])) > 0.6
-    page = Path("page.html").read_text()
+    page = Path("page.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;$x$" in page and page.count('src="data:') == page.count("src=") == 4
-    assert "&lt;UNK" not in page and "UNK" not in Path("r.json").read_text()
+    assert "&lt;UNK" not in page and "UNK" not in Path("r.json").read_text(encoding="utf-8")
 
 
 def test_captioning_with_no_options_draws_and_loses_nothing(album, capsys):

@@ -176,7 +176,7 @@ def test_checkpoints_of_the_other_kind_are_explained(trainer):
 
 
 def test_the_train_command_and_both_tables(described, capsys):
-    text = (file := described / "regions.json").read_text()
+    text = (file := described / "regions.json").read_text(encoding="utf-8")
     file.write_text(text.replace('"file"', '"split": "val", "file"', 2))
     options = ["train", str(described), "--size", "64", "--epochs", "1", "--min-count", "1"]
     assert main([*options, "--out", "a"]) == 0

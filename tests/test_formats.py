@@ -38,7 +38,7 @@ def test_every_format_has_a_stored_sample():
 @pytest.mark.parametrize("name", ["model", "snapshot", "new-head"])
 def test_version_1_checkpoints(name):
     model = load_model(STORED / f"{name}.safetensors")
-    expected = torch.tensor(json.loads((STORED / "outputs.json").read_text())[name])
+    expected = torch.tensor(json.loads((STORED / "outputs.json").read_text(encoding="utf-8"))[name])
     assert_close(model(model.preprocess(bundled("cow"))).flatten(), expected, atol=2e-3, rtol=2e-2)
 
 
@@ -66,7 +66,7 @@ def test_a_version_1_captioner_its_run_and_its_regions(described):
     said = load_captioner(STORED / "fcln.safetensors").caption_boxes(
         bundled("cow"), [[9, 9, 200, 150]]
     )
-    expected = json.loads((STORED / "fcln-outputs.json").read_text())
+    expected = json.loads((STORED / "fcln-outputs.json").read_text(encoding="utf-8"))
     assert said.captions == expected["captions"]
     assert said.scores.tolist() == pytest.approx(expected["scores"], abs=2e-3)
 
@@ -104,7 +104,9 @@ def test_files_that_are_no_checkpoint_are_explained(zfnet):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_record_saved_again_on_windows(encoding):
-    Path("a.json").write_text((STORED / "log.json").read_text(), encoding, newline="\r\n")
+    Path("a.json").write_text(
+        (STORED / "log.json").read_text(encoding="utf-8"), encoding, newline="\r\n"
+    )
     assert load_record("a.json") == load_record(STORED / "log.json")
 
 

@@ -62,8 +62,8 @@ def test_commands_treat_every_copy_as_the_clean_one(capsys):
             and iou(regions.boxes[:1], found["clean.png"].boxes[:1]) > 0.9
         )
     capsys.readouterr()
-    assert main(["search", "album", "a dog", "--json"]) == 0
-    scores = [hit["score"] for hit in json.loads(capsys.readouterr().out)["a dog"]]
+    assert main(["search", "album", "a black dog", "--json"]) == 0
+    scores = [hit["score"] for hit in json.loads(capsys.readouterr().out)["a black dog"]]
     assert len(scores) == 7 and max(scores) - min(scores) < 0.5
 
 

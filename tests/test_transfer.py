@@ -154,19 +154,21 @@ def voc(classes):
 
 def test_voc_scores_by_average_precision_and_leaves_out_the_difficult(voc, vgg):
     listed = voc / "ImageSets/Main/windmills_val.txt"
-    clean = listed.read_text()
+    clean = listed.read_text(encoding="utf-8")
     assert transfer_to_voc(vgg, voc)["windmills"] == pytest.approx(100)
     listed.write_text(clean.replace("-1", " 1", 3))  # the birds are said to be windmills
     assert transfer_to_voc(vgg, voc)["windmills"] < 99
     listed.write_text(clean.replace("-1", " 0", 3))
     assert transfer_to_voc(vgg, voc)["windmills"] == pytest.approx(100)
     assert main(["transfer", "voc", "--model", "zfnet", "--out", "out"]) == 0
-    assert "windmills" in Path("out/transfer-voc.csv").read_text().splitlines()[0]
+    assert "windmills" in Path("out/transfer-voc.csv").read_text(encoding="utf-8").splitlines()[0]
 
 
 def test_voc_lists_as_people_save_them(voc):
     listed, marks = voc / "ImageSets/Main/fish_val.txt", voc_split(voc, "val")[1]
-    listed.write_text(listed.read_text().replace(" ", "\t") + "\n", "utf-8-sig", newline="\r\n")
+    listed.write_text(
+        listed.read_text(encoding="utf-8").replace(" ", "\t") + "\n", "utf-8-sig", newline="\r\n"
+    )
     assert torch.equal(voc_split(voc, "val")[1], marks)
     listed.write_text("\nhens yes\n")
     with pytest.raises(ValueError, match="fish_val.txt, line 2"):

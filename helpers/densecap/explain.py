@@ -138,6 +138,7 @@ def scrambled(word: Word, seed: int = 0) -> Iterator[tuple[str, Word]]:
     """The same question, put to a copy of the model that is destroyed from the top down.
 
     Each stage's weights are shuffled, which keeps their sizes and loses all that they learnt.
+    VGG-16's own classifier, which the course's `Namer` reads, stays as it is.
     """
     stages = {
         "LSTM": ("language",),
