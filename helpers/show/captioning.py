@@ -113,13 +113,13 @@ def failures(scored: Evaluation, photos: RegionSet, threshold: float, caption: s
     for kind in KINDS[1:]:
         for rank, (_, n, r) in enumerate(sorted(cases[kind], reverse=True)[:2], start=1):
             matches = scored.matches[n]
-            boxes, labels = [matches.found.boxes[r]], [matches.found.captions[r]]
+            boxes, labels = [matches.found.boxes[r]], [f"said: {matches.found.captions[r]}"]
             if kind != KINDS[-1]:
                 boxes.append(matches.true_boxes[matches.truth[r]])
                 labels.append(f"true: {matches.references[matches.truth[r]][0]}")
-            photo, title = load_image(photos[n].path), f"{kind}\n{rank} of {len(cases[kind])}"
-            pictures[title] = draw_boxes(photo, torch.stack(boxes), labels, _side(photo, 210))
-    return strip(pictures, caption, 4) if pictures else Picture(f"No mistakes. {caption}", 7, 0.3)
+            photo, title = load_image(photos[n].path), f"{kind}: {rank} of {len(cases[kind])}"
+            pictures[title] = draw_listed(photo, torch.stack(boxes), labels, _side(photo, 210))
+    return strip(pictures, caption, 2) if pictures else Picture(f"No mistakes. {caption}", 7, 0.3)
 
 
 def draw_hit(hit: Hit, side: int = 300) -> Image.Image:
@@ -137,7 +137,9 @@ def hits(found: Mapping[str, Sequence[Hit]], caption: str) -> Picture:
     return figure
 
 
-def table_one(record: Record) -> Table:
+def table_one(record: Record, models: str = "") -> Table:
+    """The paper's Table 1. `models` names them in the caption, in place of the record's names."""
+
     def ap(cell: dict[str, Any]) -> str:
         return f"{cell['map']:.1f} ({cell['interval'][0]:.1f}–{cell['interval'][1]:.1f})"
 
@@ -150,7 +152,8 @@ def table_one(record: Record) -> Table:
     ]
     header = [f"{what}: {name}" for what in ("language", "mAP") for name in SOURCES.values()]
     score = SCORES[record.settings["language_score"]]
-    caption = f"{record.provenance()}. With {score}; 95% intervals over photos; {record.hardware}."
+    origin = f"Recorded: {models} on {record.source()}" if models else record.provenance()
+    caption = f"{origin}. With {score}; 95% intervals over photos; {record.hardware}."
     return Table(["", *header, "ms a photo"], rows, caption)
 
 
