@@ -1,6 +1,7 @@
 """The FCLN as a whole: its losses, its decoder, and training it."""
 
 import itertools
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -122,6 +123,8 @@ def test_the_namer_asks_vgg_about_each_box(vgg, fcln):
 
 
 def test_it_learns_its_photos(described):
+    # A few large regions a photo, as 96 pixels cannot resolve the bundled dozen.
+    shutil.copy(Path(__file__).parent / "stored" / "v1" / "regions.json", described)
     recipe = replace(BRIEF, epochs=40, batch_size=4, learning_rate=3e-3, views=((1.0, False),))
     trainer = Trainer(load_regions(described), replace(SMALL, code=128, hidden=64), recipe)
     before = trainer.evaluate(trainer.photos).summary()["map"]

@@ -60,13 +60,14 @@ def test_merging_starts_from_the_box_with_most_neighbours():
 
 def test_two_thousand_true_boxes_merge_in_little_memory():
     code = """
-import resource, torch
+import re, torch
 from helpers.core.device import keep_freed_memory
 from helpers.densecap.metric import merge_truth
 keep_freed_memory()
 boxes = torch.arange(2000.0)[:, None] * torch.tensor([20, 0, 20, 0]) + torch.tensor([0, 0, 9, 9])
 assert merge_truth(boxes, [["a"]] * 2000)[0].equal(boxes)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+# Not ru_maxrss, which a process inherits from its parent.
+print(re.search(r"VmHWM:.*?([0-9]+)", open("/proc/self/status").read())[1])
 """
     if sys.platform != "linux":
         pytest.skip("other systems count memory in other units")

@@ -85,6 +85,7 @@ def test_vgg16_has_its_weights_and_names_in_order(vgg):
 
 def test_the_device_can_be_overridden(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("helpers.core.device.device_problem", lambda device: "")
     assert pick_device().type == "cpu"
     monkeypatch.delenv("SEETELL_DEVICE")
     assert pick_device().type == "cuda"

@@ -63,8 +63,10 @@ def test_commands_treat_every_copy_as_the_clean_one(capsys):
         )
     capsys.readouterr()
     assert main(["search", "album", "a black dog", "--json"]) == 0
-    scores = [hit["score"] for hit in json.loads(capsys.readouterr().out)["a black dog"]]
-    assert len(scores) == 7 and max(scores) - min(scores) < 0.5
+    hits = json.loads(capsys.readouterr().out)["a black dog"]
+    scores = {hit["file"]: hit["score"] for hit in hits}
+    gaps = sorted(abs(score - scores["clean.png"]) for score in scores.values())
+    assert len(gaps) == 7 and gaps[3] == 0 and gaps[-1] < 0.75  # JPEG, HEIC and GIF lose a little
 
 
 def test_uploads_treat_every_copy_as_the_clean_one():
