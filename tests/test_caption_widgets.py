@@ -13,6 +13,7 @@ from test_widgets import changes, jpeg, upload
 from torch.testing import assert_close
 
 from helpers import show
+from helpers.core.pausing import finished
 from helpers.datasets.folders import photo_folder
 from helpers.datasets.words import UNKNOWN
 from helpers.densecap.explain import Word, cover_cells, cover_pixels, trace
@@ -102,7 +103,7 @@ def test_search_takes_uploads_and_names_an_unknown_word(small, photos):
 def test_the_explainer_sketches_first_and_occludes_a_photo_once(small, photos, monkeypatch):
     calls, answers = [], []
     for name, work in (("cover_pixels", cover_pixels), ("trace", trace)):
-        counted = lambda *given, name=name, work=work: (calls.append(name), work(*given))[1]  # noqa: E731
+        counted = lambda *a, name=name, work=work, **k: (calls.append(name), work(*a, **k))[1]  # noqa: E731
         monkeypatch.setattr(widgets.explain, name, counted)
     monkeypatch.setattr(small.vocabulary, "decode", lambda _: "a man")
     panel = widgets.Explainer(small, photos, photos.find("pool-players"))
@@ -111,7 +112,8 @@ def test_the_explainer_sketches_first_and_occludes_a_photo_once(small, photos, m
     changes(panel, (panel.word, "index", 0), (panel.region, "index", 1))
     panel.answer.observe(lambda change: answers.append(change.new), "value")
     changes(panel, (panel.probe, "value", "occlusion"))
-    assert ["sketch" in answer for answer in answers] == [True, False]
+    *drafts, last = ["sketch" in answer for answer in answers]
+    assert len(drafts) > 1 and all(drafts) and not last
     changes(panel, (panel.word, "index", 1), (panel.region, "index", 0))
     assert calls == ["trace", "cover_pixels"] and len(small.passes) == 1
 
@@ -122,7 +124,10 @@ def test_shared_work_gives_each_word_its_own_picture(small):
         Word(small, photo, box, "a man", "man") for box in ([0, 0, 99, 99], [90, 40, 300, 200])
     ]
     x, boxes = words[0].x, torch.stack([word.box for word in words])
-    covered, traced = cover_pixels(small, x, boxes, 64, 64, "float32"), trace(small, x, "guided")
+    covered, traced = (
+        finished(cover_pixels(small, x, boxes, 64, 64, "float32")),
+        trace(small, x, "guided"),
+    )
     for n, word in enumerate(words):
         assert_close(word.drops(covered, n), word.occluded(64, 64, "float32"), atol=1e-3, rtol=0)
         assert_close(word.back_along(*traced), word.backwards("guided"))

@@ -8,6 +8,7 @@ import torch
 from conftest import NAMING, bundled
 from torch.testing import assert_close
 
+from helpers.core.pausing import finished
 from helpers.datasets.words import Vocabulary
 from helpers.densecap.course import SUBJECT, new_captioner
 from helpers.densecap.explain import Word, cover_pixels, region_codes, scrambled
@@ -51,7 +52,7 @@ def test_occlusion_is_the_whole_models_even_where_a_square_flips_the_flag(word):
     margin = model.recognition.subject(codes[: model.recognition.code])
     model.recognition.subject.bias += math.log(SUBJECT / (1 - SUBJECT)) - margin + 1e-3
 
-    covered = cover_pixels(model, x, boxes, 32, 32, "float32")
+    covered = finished(cover_pixels(model, x, boxes, 32, 32, "float32"))
     assert covered.clean_logits.shape == (2, flag + 1 + SHARES)
     assert covered.clean_logits[1, flag] and not covered.logits[:, :, 1, flag].all()
     odds = plain_occlusion(lambda one: word.log_odds(model.backbone(one)), x, 32, 32)

@@ -117,17 +117,42 @@ def test_the_occluder_maps_coarsely_first_and_never_for_a_photo_that_was_left(
     zfnet, photos, message, monkeypatch
 ):
     panel = widgets.Occluder(zfnet, photos)
-    maps = calls(monkeypatch, widgets.occlusion, "occlusion")
+    maps, work = [], widgets.occlusion.occlusion_steps
+
+    def begun(*given, **options):
+        maps.append(given)
+        return (yield from work(*given, **options))
+
+    monkeypatch.setattr(widgets.occlusion, "occlusion_steps", begun)
     passes = calls(monkeypatch, widgets.occlusion, "belief")
     panel.picker.menu.index = 1
     panel.picker.menu.index = 2
-    first, coarse, fine = answers(panel)
+    first, *_, coarse, fine = drafts = answers(panel)
     assert "tench" in first and "coarse" in coarse and "log-odds" in fine
+    assert len(drafts) > 100 / widgets.occlusion.AT_ONCE
     assert [given[2:] for given in maps] == [(74, 74), (50, 19)] and len(passes) == 2
     panel.canvas.box = [90, 90, 50, 50]
     panel.label.value = "gas pump"
     assert len(answers(panel)) == 1 and (len(maps), len(passes)) == (2, 3)
     assert fine == widgets.Occluder(zfnet, photos, photos.paths[2]).answer.value
+
+
+def test_a_paused_map_goes_on_after_a_drag_and_leaves_no_mode_behind(zfnet, photos, message):
+    panel = widgets.Occluder(zfnet, photos)
+    panel.picker.menu.index = 1
+
+    def done():
+        found = re.search(r"coarse.*The map is (\d+)% done", panel.answer.value, re.DOTALL)
+        return int(found[1]) if found else 0
+
+    while (before := done()) < 40:
+        echo(panel)
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    panel.canvas.box = [90, 90, 50, 50]
+    echo(panel)
+    assert before < done() < 70
+    whole = widgets.Occluder(zfnet, photos, photos.paths[1])
+    assert pictures(answers(panel)[-1]) == pictures(whole.answer.value)
 
 
 def test_the_top_nine_begin_with_their_patches_and_end_as_the_figures(zfnet, photos, message):
@@ -143,10 +168,8 @@ def test_the_top_nine_begin_with_their_patches_and_end_as_the_figures(zfnet, pho
 
 @pytest.mark.parametrize("kind", ["Projector", "PhotoFeatures"])
 def test_one_pass_serves_all_of_a_photos_layers(zfnet, photos, monkeypatch, kind):
-    index, passes = (
-        top_activations(zfnet, photos),
-        calls(monkeypatch, widgets.picker, "activations"),
-    )
+    index = top_activations(zfnet, photos.subset(range(2, 10)))  # its own photos tie at 100%
+    passes = calls(monkeypatch, widgets.picker, "activations")
     panel = getattr(widgets, kind)(*((zfnet, photos) if kind == "Projector" else (photos, index)))
     changes(panel, (panel.where.layer, "value", 1), (panel.where.layer, "value", 4))
     assert len(passes) == 1

@@ -114,7 +114,7 @@ def _extract(
     found: dict[int, Tensor] = {}
     kept: list[int] = []
     with evaluating(model), computing_in(precision, device):
-        for indices, squares in stream_squares(photos, steps, 32, f"{model.name} features"):
+        for indices, squares in stream_squares(photos, steps, 16, f"{model.name} features"):
             x = steps.normalise(squares.to(device))
             for name, output in stream(model, x, wanted):
                 output = output if output.dim() > 1 else as_rows(output, len(x))

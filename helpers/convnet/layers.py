@@ -1,13 +1,14 @@
 """A model as the plain list of its layers, and the one way to run it as far as some of them."""
 
 from collections.abc import Callable, Collection, Iterator
+from math import gcd
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.convnet.contrast import contrast_norm
-from helpers.convnet.fast.winograd import convolution
+from helpers.convnet.fast.winograd import convolution, is_narrow
 from helpers.convnet.hooks import OUTPUT, hooked
 from helpers.core.device import device_of, evaluating, mps_contiguous, suits_onednn
 
@@ -65,10 +66,16 @@ def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.shape[:-1].numel() > 8 and suits_onednn(x):
-        # PyTorch gives float32 products to MKL, which on AMD chips is half as fast as oneDNN.
-        return F.linear(x.to_mkldnn(), weight, bias).to_dense()
-    return F.linear(x, weight, bias)
+    rows = x.shape[:-1].numel()
+    if rows <= 8 or not suits_onednn(x):
+        return F.linear(x, weight, bias)
+    if rows > 100 and is_narrow():  # a block of units for each core, so that none waits for another
+        blocks = weight.unflatten(0, (gcd(len(weight), torch.get_num_threads()), -1)).mT
+        sums = torch.bmm(x.reshape(rows, -1).expand(len(blocks), -1, -1), blocks)
+        sums = sums.transpose(0, 1).reshape(*x.shape[:-1], -1)
+        return sums if bias is None else sums.add_(bias)
+    # PyTorch gives float32 products to MKL, which is slower on few rows, or on AMD's AVX-512.
+    return F.linear(x.to_mkldnn(), weight, bias).to_dense()
 
 
 def stream(

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.convnet.augment import crop_inputs, jitter, random_crops
+from helpers.convnet.fast.training import PHOTOS, quick, suits
 from helpers.convnet.muon import Muon
 from helpers.convnet.recipe import Recipe
 from helpers.convnet.teacher import MIDDLE, Teacher, within
@@ -79,13 +80,15 @@ class Scaffold(nn.Module):
     def forward(self, x: Tensor) -> list[Tensor]:
         """The logits; then, with a teacher, guesses at its middle map and its last one's mean."""
         layers = dict(self.model.named_children())
+        if suits(self.model, x):
+            layers = {name: quick(layer) for name, layer in layers.items()}
         for name, norm in self.norms.items():
             n = name[-1]
             if n == "5":
                 fourth = x
-            x = layers[name](x)
-            if f"pool{n}" in layers:  # first, as the rest then has a quarter of the work
-                x = layers[f"pool{n}"](x)
+            # The pool goes first, as the rest then has a quarter of the work.
+            pool, few = layers.get(f"pool{n}", nn.Identity()), n == "1" and x.is_cpu
+            x = torch.cat([pool(layers[name](some)) for some in x.split(PHOTOS if few else len(x))])
             x = norm(x).relu_()
             for after in (f"norm{n}", f"drop{n}"):
                 x = layers[after](x) if after in layers else x

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from helpers.convnet.layers import chain, depth_of, stream
 from helpers.core.device import Precision, seeded
+from helpers.core.pausing import Steps, each_within, finished
 from helpers.datasets.words import plain
 from helpers.densecap.boxes import STRIDE, rescale
 from helpers.densecap.fcln import FCLN
 from helpers.probes.deconvnet import Method, run_up
-from helpers.probes.occlusion import Occlusion, occlusion, per_pixel
+from helpers.probes.occlusion import Occlusion, occlusion, occlusion_steps, per_pixel
 
 PROBES = ("occlusion", "gradient", "guided", "deconvnet")
 PATCH = 16  # probes are compared on patches of this side, which is about what occlusion resolves
@@ -42,8 +43,14 @@ def trace(model: FCLN, x: Tensor, method: Method) -> tuple[Tensor, Tensor]:
 
 
 def cover_pixels(
-    model: FCLN, x: Tensor, boxes: Tensor, size: int, stride: int, precision: Precision = "fastest"
-) -> Occlusion:
+    model: FCLN,
+    x: Tensor,
+    boxes: Tensor,
+    size: int,
+    stride: int,
+    precision: Precision = "fastest",
+    at_once: int = 1024,
+) -> Steps[Occlusion]:
     """The R boxes' codes under each square. They stand in place of logits: rows×columns×R×D."""
     layers, (tap, *higher) = model.backbone.layers, model.backbone.taps
     above = layers[depth_of(chain(layers), tap) :]
@@ -52,8 +59,9 @@ def cover_pixels(
         maps = [values for _, values in stream(above, first, higher)] if higher else []
         return region_codes(model, boxes, torch.cat([first, *maps], dim=1))
 
-    with model.using(precision):
-        return occlusion(layers, x, min(size, *x.shape[2:]), stride, tap, head, precision)
+    size = min(size, *x.shape[2:])
+    steps = occlusion_steps(layers, x, size, stride, tap, head, precision, at_once=at_once)
+    return each_within(partial(model.using, precision), steps)
 
 
 def cover_cells(model: FCLN, maps: Tensor, boxes: Tensor, size: int, stride: int) -> Occlusion:
@@ -121,7 +129,8 @@ class Word:
         self, size: int = 48, stride: int = 32, precision: Precision = "fastest"
     ) -> Tensor:
         """H×W: how far the log odds fall, on average, when a square covers that pixel."""
-        return self.drops(cover_pixels(self.model, self.x, self.box[None], size, stride, precision))
+        steps = cover_pixels(self.model, self.x, self.box[None], size, stride, precision)
+        return self.drops(finished(steps))
 
     def drops(self, covered: Occlusion, region: int = 0) -> Tensor:
         """H×W, from the codes of several boxes, of which this word's is number `region`."""

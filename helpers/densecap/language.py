@@ -141,16 +141,17 @@ class LanguageModel(nn.Module):
         only_end[END] = 0
         for place in range(max_words if regions else 0):
             scores = self.next_word(state)
-            scores[:, END + 1 :] -= cost
+            if cost:
+                scores[:, END + 1 :] -= cost
             scores[:, UNKNOWN] = -torch.inf
             if once is not None:
                 scores.scatter_add_(1, words, torch.where(once[words], -torch.inf, 0))
             if place:  # a finished caption stays as it is, at no further cost
-                scores = torch.where(words[:, -1:] == END, only_end, scores)
+                torch.where(words[:, -1:] == END, only_end, scores, out=scores)
             else:
                 scores[:, END] = -torch.inf
             width = totals.shape[1]
-            options = (totals.view(-1, 1) + scores).view(regions, -1)
+            options = scores.add_(totals.view(-1, 1)).view(regions, -1)
             totals, best = options.topk(min(beam, options.shape[1]))
             first = width * torch.arange(regions, device=codes.device)[:, None]
             parent, word = (first + best // vocabulary).flatten(), (best % vocabulary).flatten()

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from helpers.convnet.layers import run_layer
 from helpers.core.device import mps_contiguous
 from helpers.densecap.batches import Batch
 from helpers.densecap.boxes import (
@@ -62,7 +63,8 @@ class ProposalHead(nn.Module):
     def forward(self, features: Tensor) -> Proposals:
         """From N×C×H×W."""
         features = features[:, : self.hidden.in_channels]  # the course's gist maps come after
-        maps = self.output(self.hidden(mps_contiguous(features)).relu()).float()  # N×5k×H×W
+        hidden = run_layer(self.hidden, mps_contiguous(features)).relu()
+        maps = self.output(hidden).float()  # N×5k×H×W
         numbers = maps.permute(0, 2, 3, 1).reshape(len(maps), -1, 5)
         fixed, offsets = anchors(self.shapes, *maps.shape[2:]).view(-1, 4), numbers[..., 1:]
         return Proposals(fixed, offsets, apply_offsets(fixed, offsets), numbers[..., 0])

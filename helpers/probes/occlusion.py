@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from helpers.convnet.hooks import probabilities
 from helpers.convnet.layers import one_input
 from helpers.core.device import Precision
+from helpers.core.pausing import Steps, finished
 from helpers.probes.fast.occlusion import occlude_by_windows
 from helpers.probes.fills import Fill, filling
 
@@ -68,10 +69,25 @@ def occlusion(
     output (N×C×h×w -> N×K) takes the place of everything above the layer.
     `fill` is "mean", "blur", a colour, or a tensor in the input's own units.
     """
+    return finished(occlusion_steps(model, x, size, stride, layer, head, precision, fill))
+
+
+def occlusion_steps(
+    model: nn.Module,
+    x: Tensor,
+    size: int,
+    stride: int,
+    layer: str | None = None,
+    head: Callable[[Tensor], Tensor] | None = None,
+    precision: Precision = "float32",
+    fill: Fill = "mean",
+    at_once: int = 1024,
+) -> Steps[Occlusion]:
+    """`occlusion`, with a pause after every `at_once` squares or fewer."""
     x = one_input(model, x)
     grid, cover = _grid(x, size, stride), filling(model, x, fill)
-    logits, clean, maps, clean_maps, squashed = occlude_by_windows(
-        model, x, cover, grid, size, stride, layer, head, precision, plain_occlusion
+    logits, clean, maps, clean_maps, squashed = yield from occlude_by_windows(
+        model, x, cover, grid, size, stride, layer, head, precision, plain_occlusion, at_once
     )
     return Occlusion(logits, clean, size, stride, maps, clean_maps, squashed)
 

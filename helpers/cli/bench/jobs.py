@@ -81,7 +81,7 @@ def run_side(job: str, side: Side) -> Timing:
     """What a worker process runs. The answer goes back as an array, which outlives it."""
     timing = JOBS[job][2](side)
     answer = None if timing.answer is None or side.times > 1 else timing.answer.numpy()
-    return replace(timing, answer=answer, megabytes=peak_megabytes())
+    return replace(timing, answer=answer, megabytes=timing.megabytes or peak_megabytes())
 
 
 def run_solo(job: str) -> dict[str, Row]:

@@ -54,14 +54,17 @@ def timed(work: Callable[[], Any], repeats: int = 2) -> tuple[float, Any]:
 
 
 def ours(side: Side, work: Callable[[], Any], items: int, repeats: int = 2) -> Timing:
-    """Time our side. At the usual size, a first run warms up and counts the arithmetic."""
-    flops = 0
+    """Time our side. At the usual size, a first run warms up, and a last counts the arithmetic."""
+    seconds, result = timed(work, repeats + 1 if side.times == 1 else 1)
+    timing = Timing(seconds / items, result, megabytes=peak_megabytes())  # counting takes more
     if side.times == 1:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # the counter sees no other thread's work
         with FlopCounterMode(display=False, custom_mapping=_COUNTS) as counter:
             work()
-        flops = counter.get_total_flops()
-    seconds, result = timed(work, repeats if side.times == 1 else 1)
-    return Timing(seconds / items, result, flops=flops / items)
+        torch.set_num_threads(threads)
+        timing.flops = counter.get_total_flops() / items
+    return timing
 
 
 def _convolution_flops(x: Any, weight: Any, *settings: Any, out_shape: Any) -> int:

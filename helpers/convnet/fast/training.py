@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from helpers.convnet.contrast import ContrastNorm, gains
 from helpers.convnet.fast.winograd import Filters, best_run, small_maps, transformed
 from helpers.convnet.layers import is_customised
 from helpers.core.device import working_dtype
@@ -31,6 +32,22 @@ class _Pool(torch.autograd.Function):
     def backward(ctx: Any, signal: Tensor) -> Any:  # type: ignore[override]
         unpool = torch.ops.aten.max_pool2d_with_indices_backward
         return None, unpool(signal, ctx.blank(), *ctx.shape, *ctx.saved_tensors)
+
+
+class _Contrast(torch.autograd.Function):
+    """Contrast normalisation, with the chain rule done by hand: autograd's keeps five more maps."""
+
+    @staticmethod
+    def forward(ctx: Any, norm: Any, x: Tensor) -> Tensor:
+        gain, energy, band = gains(x, norm)
+        ctx.save_for_backward(x, gain, energy, -2 * norm.beta * band.transpose(0, 1))
+        return x * gain
+
+    @staticmethod
+    def backward(ctx: Any, signal: Tensor) -> Any:  # type: ignore[override]
+        x, gain, energy, band = ctx.saved_tensors
+        direct = gain * signal
+        return None, direct.addcmul_(x, F.conv2d((direct * x).div_(energy), band))
 
 
 def _phases(maps: Tensor, side: int) -> Tensor:
@@ -57,6 +74,21 @@ def _convolution(conv: Any) -> Any:
     return convolve
 
 
+def suits(model: nn.Module, x: Tensor) -> bool:
+    """Whether `quick` may stand in for the model's layers on this batch."""
+    plain = x.is_cpu and x.dtype == working_dtype(x.device) == torch.float32
+    plain = plain and x.shape[2] == x.shape[3] and torch.backends.mkl.is_available()
+    return plain and not any(map(is_customised, model.modules()))
+
+
+def quick(layer: nn.Module) -> Any:
+    """The layer as a function, for one step of training."""
+    if isinstance(layer, nn.Conv2d):
+        return _convolution(layer)
+    lean: Any = {nn.MaxPool2d: _Pool, ContrastNorm: _Contrast}.get(type(layer))
+    return partial(lean.apply, layer) if lean else layer
+
+
 class Faster(nn.Sequential):
     """The same layers and weights as the ZFNet, under the same names."""
 
@@ -71,20 +103,9 @@ class Faster(nn.Sequential):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        suits = (
-            x.is_cpu
-            and x.dtype == working_dtype(x.device) == torch.float32
-            and x.shape[2] == x.shape[3]
-        )
-        changed = list(self) != list(self.model) or any(map(is_customised, self.model.modules()))
-        if changed or not (suits and torch.backends.mkl.is_available()):
+        if list(self) != list(self.model) or not suits(self.model, x):
             return self.model(x)
-        steps: list[Any] = []
-        for layer in self:
-            if isinstance(layer, nn.MaxPool2d):
-                steps.append(partial(_Pool.apply, layer))
-            else:
-                steps.append(_convolution(layer) if isinstance(layer, nn.Conv2d) else layer)
+        steps = [quick(layer) for layer in self]
         names = list(self._modules)
         for n in (n for n, name in enumerate(names) if name.startswith("pool")):
             steps[n - 1], steps[n] = steps[n], steps[n - 1]  # a quarter of the ReLU's work

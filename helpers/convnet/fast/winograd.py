@@ -8,6 +8,7 @@ axes it is 36 in place of 144. The result differs from `conv2d`'s only by roundi
 from functools import cache
 from itertools import product
 from math import ceil
+from threading import Lock
 from typing import Any, Literal
 
 import torch
@@ -15,15 +16,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import wrap_torch_function
 
+from helpers.convnet.fast.cores import on_each_core, shares
 from helpers.core.device import suits_onednn
 
 POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # and infinity. These keep the rounding error small
 DEEP = 256  # channels. With fewer, the transforms cost much of what they save
+TILES = 512  # at a time: enough to be worth fetching the filters for, and few enough for the cache
 MOST_KEPT = 200_000_000  # numbers, in transformed filters: VGG-16's at two lengths of run
 
 Matrices = tuple[Tensor, Tensor]  # along one axis: from cells to values, and from values to outputs
-Filters = list[Any]  # for each point across and each point down: C×K, or packed for oneDNN
+Filters = list[Any]  # for each point down and each point across: C×K, or packed for oneDNN
 _kept: dict[tuple[int, bytes], Filters] = {}
+_keeping = Lock()
 
 
 def _values_at_points(coefficients: int, points: int) -> Tensor:
@@ -47,7 +51,7 @@ def _there_and_back(side: int, run: int, padding: int) -> Matrices:
 def transformed(weight: Tensor, run: int) -> Filters:
     """K×C×3×3 -> their values at `run` + 2 points each way."""
     at = _values_at_points(3, run + 2).float().flip(1)  # PyTorch's filters run backwards
-    pairs = torch.kron(at, at) @ weight.permute(3, 2, 0, 1).reshape(9, -1)
+    pairs = torch.kron(at, at) @ weight.permute(2, 3, 0, 1).reshape(9, -1)
     return list(pairs.view(len(at), len(at), len(weight), -1).mT)
 
 
@@ -59,42 +63,53 @@ def _multiply(values: Tensor, filters: Any) -> Tensor:
     return torch.stack([linear(rows, matrix, None, "none", [], "") for rows, matrix in pairs])
 
 
-def _convolve(cells: Tensor, filters: Filters, down: Matrices, across: Matrices) -> Tensor:
-    """h×w×…×C -> h′×w′×P×K, where P is all of the dimensions between."""
-    (height, width, *_, channels), points, columns = cells.shape, len(filters), []
-    rows = torch.bmm(across[0].expand(height, -1, -1), cells.reshape(height, width, -1))
-    for column, matrices in zip(rows.view(height, points, -1).unbind(1), filters, strict=True):
-        products = _multiply((down[0] @ column).view(points, -1, channels), matrices)
-        columns.append(down[1] @ products.view(len(down[0]), -1))
-    rows = torch.stack(columns, 1).view(len(down[1]), len(across[0]), -1)
-    sums = torch.bmm(across[1].expand(len(rows), -1, -1), rows)
-    return sums.unflatten(2, (-1, products.shape[2]))
+def _each(matrix: Tensor, batch: Tensor, out: Tensor | None = None) -> Tensor:
+    """`matrix @ batch`, which would first copy the batch."""
+    return torch.bmm(matrix.expand(len(batch), -1, -1), batch, out=out)
+
+
+def _overlapping(cells: Tensor, points: int) -> Tensor:
+    """Each run with the cell on either side of it: N×length×D -> (N·runs)×points×D."""
+    return cells.unfold(1, points, points - 2).mT.flatten(0, 1)
 
 
 def small_maps(x: Tensor, filters: Filters, padding: int) -> Tensor:
     """Each map at once, which suits sides up to 30 or so: N×h×w×C -> N×h′×w′×K, with no bias."""
-    run = len(filters) - 2
-    down, across = (_there_and_back(side, run, padding) for side in x.shape[1:3])
-    return _convolve(x.permute(1, 2, 0, 3), filters, down, across).permute(2, 0, 1, 3)
+    (count, height, width, channels), points, rows = x.shape, len(filters), []
+    down, across = (_there_and_back(side, points - 2, padding) for side in (height, width))
+    cells = x.permute(2, 1, 0, 3).reshape(width, height, -1)
+    values = _each(down[0], cells).view(width, points, -1)
+    for row, matrices in zip(values.unbind(1), filters, strict=True):
+        products = _multiply((across[0] @ row).view(points, -1, channels), matrices)
+        rows.append(across[1] @ products.view(len(across[0]), -1))
+    values = torch.stack(rows, 1).view(len(across[1]), len(down[0]), -1)
+    return _each(down[1], values).unflatten(2, (count, -1)).permute(2, 1, 0, 3)
 
 
 def large_maps(x: Tensor, filters: Filters, bias: Tensor) -> Tensor:
     """Tile by tile, with a padding of 1: N×H×W×C -> N×H×W×K."""
-    (count, height, width, channels), run = x.shape, len(filters) - 2
-    rows, columns = ceil(height / run), ceil(width / run)
+    (count, height, width, channels), points = x.shape, len(filters)
+    rows, columns = ceil(height / (run := points - 2)), ceil(width / run)
     # Tiles that overlap in the input, and not in the output, take the same matrices transposed.
-    there, back = _there_and_back(run, run, 2)
-    matrices = back.T.flip(1), there.T.flip(0)
-    x = F.pad(x, (0, 0, 1, columns * run + 1 - width, 1, rows * run + 1 - height))
-    tiles = x.unfold(1, run + 2, run).unfold(2, run + 2, run).permute(4, 5, 0, 1, 2, 3)
+    transposed = _there_and_back(run, run, 2)
+    there, back = transposed[1].T.flip(1), transposed[0].T.flip(0)
     out = x.new_empty(count, rows * run, columns * run, len(bias))
-    places = out.view(count, rows, run, columns, run, -1).permute(2, 4, 0, 1, 3, 5)
-    # Shallow tiles should stay in the cache. Deep ones must be worth fetching the filters for.
-    band = max(1, max(channels, 128) // columns)
-    for n, top in product(range(0, count, photos := max(1, band // rows)), range(0, rows, band)):
-        part = ..., slice(n, n + photos), slice(top, top + band), slice(None), slice(None)
-        sums = _convolve(tiles[part], filters, matrices, matrices)
-        torch.add(sums.view(places[part].shape), bias, out=places[part])
+
+    def fill(band: tuple[slice, slice]) -> None:
+        these, top, end = band[0], run * band[1].start, run * band[1].stop
+        rim = 0, 0, 1, columns * run + 1 - width, int(top == 0), max(end + 1 - height, 0)
+        cells = F.pad(x[these, max(top - 1, 0) : end + 1], rim)
+        strips = _each(there, _overlapping(cells.flatten(2), points))  # strips×points×(W·C)
+        sums = x.new_empty(points, len(strips) * columns, run, len(bias))
+        for n, matrices in enumerate(filters):
+            values = _each(there, _overlapping(strips[:, n].unflatten(1, (-1, channels)), points))
+            _each(back, _multiply(values.transpose(0, 1), matrices).transpose(0, 1), sums[n])
+        places = out[these, top:end].view(len(strips), run, -1)
+        _each(back, sums.view(points, len(strips), -1).transpose(0, 1), places)
+        out[these, top:end] += bias
+
+    tall = max(1, TILES // columns)
+    on_each_core(fill, list(product(shares(count, tall // rows), shares(rows, tall))), x)
     return out[:, :height, :width]
 
 
@@ -105,13 +120,17 @@ def best_run(x: Tensor, runs: tuple[int, ...] = (3, 4, 5, 6)) -> int:
     return min(runs, key=lambda n: (n + 2) ** 2 * (tiles[n] + 30))
 
 
+def is_narrow() -> bool:
+    """Whether the CPU stops at AVX2. Arithmetic is dearer there, and MKL beats oneDNN."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
 def pays(conv: nn.Conv2d, x: Tensor) -> bool:
     """Whether this is the faster way for an input with no gradient, wherever its channels are."""
     if not (suits_onednn(x) and torch.backends.mkl.is_available()):
         return False
     plain = (*conv.kernel_size, *conv.stride, *conv.dilation, conv.groups) == (3, 3, *[1] * 5)
-    narrow = torch.backends.cpu.get_cpu_capability() == "AVX2"  # where arithmetic is dearer
-    deep = min(conv.in_channels, 2 * conv.out_channels) >= (64 if narrow else DEEP)
+    deep = min(conv.in_channels, 2 * conv.out_channels) >= (64 if is_narrow() else DEEP)
     return plain and deep and x.numel() >= 150 * conv.in_channels
 
 
@@ -119,14 +138,15 @@ def prepared(weight: Tensor, run: int) -> Filters:
     """`transformed`, and kept. They are known by their values, which a lesson may scramble."""
     rows = weight.permute(0, 2, 3, 1).flatten(1)
     key = run, (rows @ torch.arange(rows.shape[1], dtype=rows.dtype).cos()).numpy().tobytes()
-    if (filters := _kept.pop(key, None)) is None:
-        filters = transformed(weight, run)
-        if weight.shape[1] >= DEEP:
-            pack = torch.ops.mkldnn._reorder_linear_weight
-            filters = [[pack(matrix.T, 128) for matrix in column] for column in filters]
-    _kept[key] = filters
-    while sum(len(each) ** 2 * each[0][0].numel() for each in _kept.values()) > MOST_KEPT:
-        del _kept[next(iter(_kept))]  # the longest unused
+    with _keeping:
+        if (filters := _kept.pop(key, None)) is None:
+            filters = transformed(weight, run)
+            if weight.shape[1] >= DEEP and not is_narrow():
+                pack = torch.ops.mkldnn._reorder_linear_weight
+                filters = [[pack(matrix.T, 128) for matrix in column] for column in filters]
+        _kept[key] = filters
+        while sum(len(each) ** 2 * each[0][0].numel() for each in _kept.values()) > MOST_KEPT:
+            del _kept[next(iter(_kept))]  # the longest unused
     return filters
 
 

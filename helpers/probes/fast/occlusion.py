@@ -7,16 +7,18 @@ windows; then the net's own `forward` resumes from there, on whole maps.
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from helpers.convnet.fast.cores import on_each_core
 from helpers.convnet.hooks import OUTPUT, as_rows, main_tensor
 from helpers.convnet.layers import is_chain, stream
 from helpers.convnet.tape import Tape, resume
-from helpers.core.device import Precision, computing_in, evaluating, memory_format
+from helpers.core.device import Precision, computing_in, evaluating, memory_format, working_dtype
+from helpers.core.pausing import Steps, each_within
 from helpers.core.progress import progress
 from helpers.probes.fast.graph import Graph, graph_of
 from helpers.probes.fast.windows import Windows, advance, cut, join, reached
@@ -27,7 +29,6 @@ NUMBERS_AT_ONCE = 16_000_000  # bounds the maps that are held for the steps abov
 Run = Callable[[Tensor], tuple[Tensor, Tensor]]  # a batch -> its scores, and the followed maps
 
 
-@torch.no_grad()
 def occlude_by_windows(
     model: nn.Module,
     x: Tensor,
@@ -39,7 +40,8 @@ def occlude_by_windows(
     head: Callable[[Tensor], Tensor] | None,
     precision: Precision,
     plain: Callable[..., Tensor],
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, bool]:
+    at_once: int,
+) -> Steps[tuple[Tensor, Tensor, Tensor | None, Tensor | None, bool]]:
     """Scores (rows×columns×K) and clean scores (K); the same for `layer`'s summed maps; and
     whether the scores are probabilities already.
 
@@ -57,27 +59,35 @@ def occlude_by_windows(
 
     known = is_chain(model)
     x = x.contiguous(memory_format=memory_format(x.device)) if known else x
-    calm = evaluating(head) if isinstance(head, nn.Module) else nullcontext()
-    with calm, evaluating(model), computing_in(precision, x.device) as dtype:
+
+    @contextmanager
+    def computing() -> Iterator[None]:
+        calm = evaluating(head) if isinstance(head, nn.Module) else nullcontext()
+        with calm, torch.no_grad(), evaluating(model), computing_in(precision, x.device):
+            yield
+
+    def agrees(rows: Tensor) -> bool:
+        """A net may mix the photos of a batch, or compute out of the tape's sight. Try a square."""
+        (i, j), covered = (count // 2 for count in grid.shape), x.clone()
+        square = ..., slice(i * stride, i * stride + size), slice(j * stride, j * stride + size)
+        covered[square] = cover[square]
+        tolerance = 1e-4 if working_dtype(x.device) == torch.float32 else 0.1
+        parts = (r.tensor_split([scores.numel()]) for r in (rows[i, j], row(covered)[0]))
+        near = all((a - b).norm() <= tolerance * b.norm() for a, b in zip(*parts, strict=True))
+        return near and bool(rows.isfinite().all())
+
+    with computing():
         with Tape(x, keep=True) as tape:
             scores, maps = run(x)
         clean, rows = _rows(scores, maps, follow=layer is not None)[0], None
+    yield 0
+    if not tape.peeked:
         followed = None if layer is None else maps
-        if not tape.peeked:
-            with nullcontext() if known else suppress(RuntimeError):
-                rows = _by_windows(run, tape, scores, followed, cover, grid, size, stride)
-        if rows is not None and not known:
-            # A net may mix the photos of a batch, or compute out of the tape's sight. Try a square.
-            (i, j), covered = (count // 2 for count in grid.shape), x.clone()
-            square = ..., slice(i * stride, i * stride + size), slice(j * stride, j * stride + size)
-            covered[square] = cover[square]
-            truth, tolerance = row(covered)[0], 1e-4 if dtype == torch.float32 else 0.1
-            parts = zip(
-                *(r.tensor_split([scores.numel()]) for r in (rows[i, j], truth)), strict=True
-            )
-            near = all((a - b).norm() <= tolerance * b.norm() for a, b in parts)
-            rows = rows if near and rows.isfinite().all() else None
-        if rows is None:
+        steps = _by_windows(run, tape, scores, followed, cover, grid, size, stride, at_once)
+        with nullcontext() if known else suppress(RuntimeError):
+            rows = yield from each_within(computing, steps)
+    with computing():
+        if rows is None or not (known or agrees(rows)):
             rows = plain(row, x, size, stride, cover)
 
     count, shape = scores.numel(), scores.shape[1:]
@@ -104,7 +114,8 @@ def _by_windows(
     grid: Tensor,
     size: int,
     stride: int,
-) -> Tensor:
+    at_once: int,
+) -> Steps[Tensor]:
     """`_rows` for every square: rows×columns×(K + C). `scores` and `maps` are the tape's."""
     local, above, cells = tape.steps[: tape.local], tape.steps[tape.local :], tape.cells
     read = {n for step in above for n in step.inputs} | {tape.step_of(scores)}
@@ -116,29 +127,31 @@ def _by_windows(
     # Dense layers want large batches. Convolutions above can make maps of any size.
     largest = max(math.prod(step.shape) for step in (*above, *(local[n] for n in handed)))
     dense = not any(step.name == "conv2d" for step in above)
-    at_once = max(1, min(NUMBERS_AT_ONCE // largest, 1024 if dense else 16))
+    at_once = max(1, min(NUMBERS_AT_ONCE // largest, at_once, 1024 if dense else 16))
     alike, numbers = _sorted_by_window(grid, graph, cells, size, stride)
     cover = cover[0].permute(1, 2, 0).contiguous()
-    parts, order = [], []
+
+    def carry(block: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The whole maps that are handed on; and the followed ones' sums, if they are local."""
+        corners = torch.stack([block // grid.shape[1], block % grid.shape[1]], 1) * stride
+        squares = Windows(cut(cover, corners, (size, size)), corners, corners, corners + size - 1)
+        found = _occlude(graph, cells, squares, {*handed, followed})
+        sums = [] if followed is None else [_sums(found[followed], cells[followed])]
+        return [found[n].over(cells[n]) for n in handed], sums
+
+    parts, order = [], list[Tensor]()
     with progress(grid.numel(), "occluding", "squares") as bar:
         for blocks in _batches(alike, numbers, at_once, cover.is_cpu):
-            wholes, sums = [], []
-            for block in blocks:
-                corners = torch.stack([block // grid.shape[1], block % grid.shape[1]], 1) * stride
-                squares = Windows(
-                    cut(cover, corners, (size, size)), corners, corners, corners + size - 1
-                )
-                found = _occlude(graph, cells, squares, {*handed, followed})
-                wholes.append([found[n].over(cells[n]) for n in handed])
-                if followed is not None:
-                    sums.append(_sums(found[followed], cells[followed]))
-                bar.update(len(block))
+            wholes, each = zip(*on_each_core(carry, blocks, cover), strict=True)
+            sums = [some for block in each for some in block]
             batches = zip(handed, zip(*wholes, strict=True), strict=True)
             given = {n: tape.laid_out(n, torch.cat(some)) for n, some in batches}
             resumed: tuple[Tensor, Tensor] = resume(run, local, given)
             rows = _rows(*resumed, follow=maps is not None and not sums)
             parts.append(torch.cat([rows, torch.cat(sums)], 1) if sums else rows)
             order += blocks
+            bar.update(len(rows))
+            yield sum(map(len, order)) / grid.numel()
     return torch.cat(parts)[torch.cat(order).argsort()].unflatten(0, grid.shape)
 
 
@@ -171,7 +184,8 @@ def _sorted_by_window(
 def _batches(grid: Tensor, numbers: int, at_once: int, on_cpu: bool) -> Iterator[list[Tensor]]:
     """Blocks of the grid, in lists of at most `at_once` squares."""
     room = 12_000_000 if on_cpu else 200_000_000  # a CPU's cache, or a GPU's appetite
-    side = max(1, math.isqrt(min(at_once, room // numbers, 169 if on_cpu else 1024)))
+    most = min(at_once // torch.get_num_threads(), 169) if on_cpu else at_once  # a block a core
+    side = max(1, math.isqrt(min(most, room // numbers)))
     blocks: list[Tensor] = []
     for band in grid.tensor_split(math.ceil(grid.shape[0] / side)):
         for block in band.tensor_split(math.ceil(grid.shape[1] / side), dim=1):

@@ -14,6 +14,7 @@ from helpers.show.widgets.markup import note, row, tile
 from helpers.show.widgets.panel import Drafts
 
 SQUARES = {"large": (96, 64), "small (slower)": (48, 32)}  # size and stride
+AT_ONCE = 2  # squares between two looks for a newer move: a fifth of a second
 
 
 class Explainer(CaptionPanel):
@@ -60,8 +61,10 @@ class Explainer(CaptionPanel):
 
         # For all regions at once, so that no other word or region needs the backbone.
         if (squares := self.squares.value) not in self.memory:
+            size, stride = squares
+            steps = cover_pixels(model, word.x, boxes, size, stride, at_once=AT_ONCE)
             sketch = cover_cells(model, seen.maps, word.box[None], *SQUARES["large"])
-            yield beside(word.drops(sketch), "a sketch, from hiding features")
-        covered = self.once(squares, lambda: cover_pixels(model, word.x, boxes, *squares))
+            yield (draft := beside(word.drops(sketch), "a sketch, from hiding features"))
+            yield from self.in_steps(squares, steps, draft)
         title = "occlusion: red where hiding makes the word less likely"
-        return beside(word.drops(covered, n), title)
+        return beside(word.drops(self.memory[squares], n), title)

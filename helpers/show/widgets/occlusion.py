@@ -1,5 +1,6 @@
 """The widget for occlusion (lesson 04)."""
 
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from helpers.convnet.classifier import Classifier
 from helpers.datasets.folders import PhotoSet
 from helpers.probes.fills import filling
-from helpers.probes.occlusion import Occlusion, occlusion, per_pixel
+from helpers.probes.occlusion import Occlusion, occlusion_steps, per_pixel
 from helpers.show.network import choices
 from helpers.show.tiles import overlay, seen_by
 from helpers.show.widgets.canvas import PhotoCanvas
@@ -20,6 +21,8 @@ from helpers.show.widgets.markup import note, row, tile
 from helpers.show.widgets.network import belief, likeliest
 from helpers.show.widgets.panel import Drafts, slider
 from helpers.show.widgets.picker import PhotoPanel
+
+AT_ONCE = 8  # squares between two looks for a newer move: a quarter of a second on VGG-16
 
 
 class Occluder(PhotoPanel):
@@ -65,14 +68,15 @@ class Occluder(PhotoPanel):
         now = self.once((fill, left, top, width, height), lambda: belief(model, covered))
         photo, answers, wanted = seen_by(model, x), likeliest(model, now), self.label.value.strip()
 
-        def mapped(side: int, stride: int, remark: str = "") -> str:
+        def mapping(side: int, stride: int, draft: str) -> Generator[str, None, Occlusion]:
             # A map holds every class, so it is kept.
-            result = self.once(
-                (fill, side, stride), lambda: occlusion(model, x, side, stride, fill=cover)
-            )
+            steps = occlusion_steps(model, x, side, stride, fill=cover, at_once=AT_ONCE)
+            return self.in_steps((fill, side, stride), steps, draft)
+
+        def drawn(result: Occlusion, remark: str = "") -> str:
             label = model.class_number(wanted or int(result.clean_logits.argmax()))
             name, clean = model.class_names[label], result.clean_probabilities
-            odds = per_pixel(_log_odds(result, label), side, stride)
+            odds = per_pixel(_log_odds(result, label), result.size, result.stride)
             missing = (0, x.shape[3] - odds.shape[1], 0, x.shape[2] - odds.shape[0])  # no square
             picture = overlay(photo, F.pad(odds[None], missing, "replicate")[0])
             title = f"p({name}) with the square over each spot, on a log-odds scale: "
@@ -81,11 +85,13 @@ class Occluder(PhotoPanel):
             return row(tile(picture, remark or title, 200), answers) + note(words + choices(model))
 
         stride, third = (x.shape[2] - side) // 9 or 1, x.shape[2] // 3 or 1
+        draft = ""
         if (fill, side, stride) not in self.memory:
             if (fill, third, third) not in self.memory:
-                yield row(tile(photo, "The map is on its way…", 200), answers)
-            yield mapped(third, third, f"A coarse map, from squares of {third} pixels…")
-        return mapped(side, stride)
+                yield (draft := row(tile(photo, "The map is on its way…", 200), answers))
+            coarse = yield from mapping(third, third, draft)
+            yield (draft := drawn(coarse, f"A coarse map, from squares of {third} pixels…"))
+        return drawn((yield from mapping(side, stride, draft)))
 
 
 def _log_odds(result: Occlusion, label: int) -> Tensor:

@@ -15,7 +15,9 @@ from IPython import get_ipython
 from helpers.convnet.classifier import Classifier
 from helpers.convnet.loading import load_model
 from helpers.convnet.pretrained import local_weights
+from helpers.core.pausing import Steps
 from helpers.show.widgets.canvas import script
+from helpers.show.widgets.markup import note
 from helpers.show.widgets.still import display_with_still
 
 Drafts = Generator[str, None, str]  # yields the HTML of each draft, and returns the answer's
@@ -112,6 +114,20 @@ class Panel(ui.VBox):
         """What `compute` gives for the chosen photo."""
         if key not in self.memory:
             self.memory[key] = compute()
+        return self.memory[key]  # type: ignore[no-any-return]
+
+    def in_steps(self, key: Any, steps: Steps[T], draft: str) -> Generator[str, None, T]:
+        """`once`, for long work. A move that leaves it wanted does not make it begin again."""
+        while key not in self.memory:
+            begun, paused = self.memory.pop("paused", (None, None))
+            steps = paused if begun == key else steps
+            try:
+                share = next(steps)
+            except StopIteration as end:
+                self.memory[key] = end.value
+            else:
+                self.memory["paused"] = key, steps
+                yield draft + note(f"The map is {share:.0%} done.")
         return self.memory[key]  # type: ignore[no-any-return]
 
     def _ipython_display_(self, **_: Any) -> None:
