@@ -15,7 +15,7 @@ from helpers.convnet.loading import load_snapshots
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.records import load_record
 from helpers.datasets.bundled import bundled_photos
-from helpers.datasets.faces import Face, bundled_faces
+from helpers.datasets.faces import DOGS, Face, bundled_faces, dog_faces
 from helpers.datasets.folders import photo_folder
 from helpers.probes.correspondence import align, correspondence, disagreement
 from helpers.probes.evolution import filter_nearness, nearness
@@ -112,6 +112,25 @@ def test_the_probe_command_writes_records(classes):
     )
     (row,) = load_record("b.json").results.values()
     assert row["answer"] == "church" and sum(row["winners"].values()) == 484
+
+
+def test_correspondence_on_five_dogs_of_any_size(tmp_path, capsys):
+    """Five copies of one photo stand in for Imagewoof. Only the landmarks tell them apart."""
+    (folder := tmp_path / "woof").mkdir()
+    photo = load_image(bundled_photos().find("black-dog-face"))
+    for n, stem in enumerate(DOGS, start=1):
+        photo.resize((160 * n, 120 * n)).save(folder / f"{stem}.JPEG")
+    for face, points in zip(dog_faces(photo_folder(folder)), DOGS.values(), strict=True):
+        assert_close(
+            100 * torch.tensor(face.points) / torch.tensor(face.photo.size), torch.tensor(points)
+        )
+    assert main(["probe", "correspondence", str(folder), "--out", "dogs.json"]) == 0
+    results = load_record("dogs.json").results
+    assert list(results) == ["course ZFNet", "an untrained ZFNet"]
+    trained, control = (table["nose"]["5"][0] for table in results.values())
+    assert 0 < trained < 1 and 0 < control < 1 and trained != control
+    assert main(["probe", "correspondence", "bundled"]) == 1
+    assert next(iter(DOGS)) in capsys.readouterr().err
 
 
 def test_transforms_go_the_way_that_they_say():

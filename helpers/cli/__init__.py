@@ -14,7 +14,7 @@ COMMANDS = {
     "check": "check that this machine can run the course, or mark handed-in notebooks",
     "fetch": "download data sets and pretrained weights",
     "train": "train a ZFNet on a folder of classes, or an FCLN on described regions",
-    "probe": "scan a folder of photos for top activations or feature evolution",
+    "probe": "run one of the first paper's probes on a folder of photos",
     "ablate": "train the twelve variants of the paper's Table 2",
     "transfer": "fit a classifier on frozen features and score it",
     "overlap": "find photos that two sets share",

@@ -3,17 +3,22 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+import torch
+
 from helpers.cli.options import add_run_options, new_run_folder, positive
 from helpers.cli.survey import announce
 from helpers.convnet.classifier import Classifier
 from helpers.convnet.loading import load_model, load_snapshots
-from helpers.core.device import describe_hardware, device_of, precision_name
+from helpers.convnet.zfnet import PAPER, ZFNet, initialise
+from helpers.core.device import describe_hardware, device_of, place, precision_name, seeded
 from helpers.core.outputs import check_outputs
 from helpers.core.records import make_record, record_output
 from helpers.datasets.decoding import stream_squares
+from helpers.datasets.faces import DOGS, dog_faces
 from helpers.datasets.folders import PhotoSet, photo_folder
 from helpers.datasets.layouts import split_folder
 from helpers.datasets.sources import locate
+from helpers.probes.correspondence import align, correspondence
 from helpers.probes.dependence import dependence
 from helpers.probes.evolution import nearness
 from helpers.probes.top import index_output, top_activations
@@ -21,8 +26,9 @@ from helpers.probes.top import index_output, top_activations
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("what", choices=("top", "evolution", "occlusion"), help="for Figs 2, 4 and 6")
-    add("data", help="a folder of photos, or a data set's name")
+    kinds = "top", "evolution", "occlusion", "correspondence"
+    add("what", choices=kinds, help="for Figs 2, 4 and 6, and the arXiv version's Table 1")
+    add("data", help="a folder of photos, or a data set's name; for `correspondence`, Imagewoof")
     add("--split", choices=("train", "val"), help="only this subfolder")
     add("--only", nargs="+", metavar="NAME", help="only these photos, named without their suffix")
     add("--classes", nargs="+", help="for `occlusion`: each photo's true class, in --only's order")
@@ -40,6 +46,8 @@ def run(options: Namespace) -> None:
         raise ValueError("--layers, --fit and --precision are for `probe top` only.")
     if options.what != "occlusion" and options.fill:
         raise ValueError("--fill is for `probe occlusion` only.")
+    if options.what == "correspondence" and (options.only or options.most):
+        raise ValueError("`probe correspondence` takes its own five dogs, so no --only or --most.")
     file = "index.safetensors" if options.what == "top" else f"{options.what}.json"
     out = options.out or new_run_folder(options.what) / file
     check_outputs(index_output(out) if options.what == "top" else record_output(out, options.what))
@@ -47,8 +55,8 @@ def run(options: Namespace) -> None:
     if options.split:
         folder, name = split_folder(folder, options.split), f"{name} {options.split}"
     photos = photo_folder(folder, name)
-    if options.only:
-        photos = photos.subset(photos.paths.index(photos.find(stem)) for stem in options.only)
+    if only := list(DOGS) if options.what == "correspondence" else options.only:
+        photos = photos.subset(photos.paths.index(photos.find(stem)) for stem in only)
     photos = photos.sample(options.most or len(photos), options.seed)
     announce(photos)
     model = load_model(options.model, options.device)
@@ -66,6 +74,8 @@ def run(options: Namespace) -> None:
     if options.what == "evolution":
         snapshots = load_snapshots(options.model, options.device)
         results = {"epochs": list(snapshots), "nearness": nearness(snapshots, photos)}
+    elif options.what == "correspondence":
+        results = _beside_untrained(model, photos, options.seed)
     else:
         results = _occlude_each(
             model, photos, options.classes or [None] * len(photos), options.fill or "mean"
@@ -82,6 +92,23 @@ def run(options: Namespace) -> None:
         options.seed,
     ).save(out)
     print(f"The record is {out}")
+
+
+def _beside_untrained(model: Classifier, photos: PhotoSet, seed: int) -> dict[str, Any]:
+    """Δ and its spread, for what was covered and for each layer. A ZFNet is its own control."""
+    with seeded(seed, torch.device("cpu")):
+        control = ZFNet(model.architecture if isinstance(model, ZFNet) else PAPER)
+        initialise(control, "he")
+    nets = {model.name: model, "an untrained ZFNet": place(control, device_of(model)).eval()}
+    return {
+        name: {
+            what: {n: [round(value, 4) for value in delta] for n, delta in layers.items()}
+            for what, layers in correspondence(
+                net, align(net, dog_faces(photos)), seed=seed
+            ).items()
+        }
+        for name, net in nets.items()
+    }
 
 
 def _occlude_each(
