@@ -1,6 +1,6 @@
 """Batch norm that folds away, and learning from a teacher."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from conftest import TINY, TINY_OPTIONS
 from torch.testing import assert_close
 
-from helpers import load_log, load_model
+from helpers import load_log, load_model, load_snapshots
 from helpers.cli import main
-from helpers.convnet.augment import cut, random_crops
+from helpers.convnet.augment import blotch, cut, random_crops
 from helpers.convnet.modern import MODERN_RECIPE, ModernTrainer, Scaffold
 from helpers.convnet.muon import orthogonalised
+from helpers.convnet.recipe import COURSE_RECIPE
 from helpers.convnet.runs import train
 from helpers.convnet.teacher import Teacher, within
 from helpers.convnet.zfnet import COURSE, ZFNet
@@ -66,6 +67,25 @@ def test_muon_keeps_a_gradients_directions_and_evens_out_their_lengths(shape):
     assert_close(lengths, lengths.diag().diag(), atol=1e-3, rtol=0)
 
 
+def test_blotches_change_colours_and_leave_brightness_and_the_mean_alone():
+    torch.manual_seed(0)
+    added = blotch(torch.ones(50, 3, 128, 130), 0.6) - 1
+    assert added.sum(1).abs().max() < 1e-5 and added.mean((0, 2, 3)).abs().max() < 0.03
+    strengths = added.std((1, 2, 3))
+    assert strengths.min() < 0.1 and strengths.max() > 0.5
+
+
+def test_a_run_from_before_blotches_resumes_without_them(classes):
+    command = ["train", str(classes), *TINY_OPTIONS, "--recipe", "modern", "--epochs", "2"]
+    assert main([*command, "--blotches", "0", "--out", "without"]) == 0
+    assert main([*command, "--out", "with"]) == 0
+    stored_by_0_4 = [*asdict(COURSE_RECIPE), "smallest", "mixed", "noise", "hints"]
+    assert sorted(load_log("without").settings["recipe"]) == sorted(stored_by_0_4)
+    without, blotched = load_snapshots("without"), load_snapshots("with")
+    same = [torch.equal(without[n].conv1.weight, blotched[n].conv1.weight) for n in (1, 2)]
+    assert same == [True, False]
+
+
 def test_it_learns_without_a_teacher(classes):
     recipe = replace(SHORT, epochs=60, mixed=0.2, learning_rate=0.01)
     trainer = ModernTrainer(
@@ -102,6 +122,8 @@ def test_the_command(classes, capsys):
         ("--teacher", "resnet"): "such as timm/",
         ("--teacher", TEACHER, "--recipe", "paper"): "need --recipe modern",
         ("--recipe", "modern", "--unlabelled", str(classes)): "Only a teacher",
+        ("--blotches", "0.3"): "need --recipe modern",
+        ("--recipe", "modern", "--blotches", "-1"): "blotches cannot be negative",
         ("--recipe", "flickr"): "is for an FCLN",
     }.items():
         assert main([*command, *options]) == 1 and cause in capsys.readouterr().err

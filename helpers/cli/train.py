@@ -43,6 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         add("--max-rms", type=float, help="filters are scaled back to this (default: 0.1)"),
         add("--teacher", metavar="NAME", help="learn from this too: timm/resnet18.a1_in1k, say"),
         add("--unlabelled", metavar="FOLDER", help="more photos, for the teacher to speak of"),
+        add("--blotches", type=float, help="the modern recipe's colour noise (default: 0.6)"),
     ]
     add = parser.add_argument_group("for an FCLN").add_argument
     fcln = [

@@ -32,8 +32,8 @@ def run(options: Namespace, given: dict[str, Any]) -> None:
     common = photos, net, recipe, fit, options.seed, options.precision, options.device
     if isinstance(recipe, ModernRecipe):
         trainer: Trainer = ModernTrainer(*common, options.teacher, more)
-    elif options.teacher or options.unlabelled:
-        raise ValueError("--teacher and --unlabelled need --recipe modern.")
+    elif options.teacher or options.unlabelled or options.blotches is not None:
+        raise ValueError("--teacher, --unlabelled and --blotches need --recipe modern.")
     else:
         trainer = Trainer(*common)
     folder = options.out or default_folder(trainer)

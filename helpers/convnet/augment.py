@@ -5,8 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from helpers.convnet.recipe import Recipe
-from helpers.core.device import send
+from helpers.core.device import mps_contiguous, send
 from helpers.datasets.preprocessing import Preprocessing
+
+HUES = torch.tensor([[1, -2, 1], [1, 0, -1]]) / 6**0.5  # green to magenta; blue to orange, weaker
 
 
 def ten_crops(preprocessing: Preprocessing) -> Tensor:
@@ -82,3 +84,17 @@ def jitter(x: Tensor, preprocessing: Preprocessing, amount: float) -> Tensor:
         brightness = brightness * 64 / preprocessing.std[0]  # in the input's own units
         x.mul_(1 + contrast.view(-1, 1, 1, 1)).add_(brightness.view(-1, 1, 1, 1))
     return x
+
+
+def blotch(x: Tensor, amount: float) -> Tensor:
+    """Add small blotches of colour, in place: faint on some inputs and strong on others.
+
+    Photos hardly vary from green to magenta, so a net can grow very sensitive to that at no cost,
+    and its projections get fringes in those colours. Blotches give it a cost.
+    """
+    hues = send(HUES, x.device)
+    cells = torch.randn(1, *(side // 4 for side in x.shape[2:]), 2, device=x.device) @ hues
+    blotches = F.interpolate(
+        mps_contiguous(cells.permute(0, 3, 1, 2)), x.shape[2:], mode="bilinear"
+    )
+    return x.addcmul_(2 * amount * torch.rand(len(x), 1, 1, 1, device=x.device), blotches)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.convnet.augment import crop_inputs, jitter, random_crops
+from helpers.convnet.augment import blotch, crop_inputs, jitter, random_crops
 from helpers.convnet.fast.training import PHOTOS, quick, suits
 from helpers.convnet.muon import Muon
 from helpers.convnet.recipe import Recipe
@@ -20,6 +20,7 @@ from helpers.convnet.teacher import MIDDLE, Teacher, within
 from helpers.convnet.training import Trainer
 from helpers.convnet.zfnet import Architecture, ZFNet
 from helpers.core.device import Precision, computing_in, pick_device, send, working_dtype
+from helpers.core.settings import check_ranges
 from helpers.datasets.decoding import decode
 from helpers.datasets.folders import PhotoSet, imagenet_classes
 from helpers.datasets.preprocessing import Fit
@@ -32,7 +33,12 @@ class ModernRecipe(Recipe):
     smallest: int = 128  # the input's side at first; it grows to the model's own
     mixed: float = 0.5  # the share of batches with CutMix, reached in the tenth epoch
     noise: float = 0.1  # added to every pixel, in units of the input's spread
+    blotches: float = 0.6  # of colour, in the same units, after the first sixth of the epochs
     hints: tuple[float, ...] = (20.0, 2.0)  # the weights of the teacher's losses at layers 4 and 7
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_ranges(self, above_zero=(), shares=(), not_negative=("noise", "blotches"))
 
 
 MODERN_RECIPE = ModernRecipe(
@@ -164,7 +170,10 @@ class ModernTrainer(Trainer):
         return [torch.optim.AdamW(groups, self.recipe.learning_rate, (0.9, 0.99), fused=True), muon]
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {
+        settings = super().settings()
+        if not self.recipe.blotches:  # as runs stored by 0.4 have it
+            del settings["recipe"]["blotches"]
+        return settings | {
             "teacher": self.teacher and self.teacher.name,
             "unlabelled": self.more and self.more.photos.describe(),
         }
@@ -192,9 +201,9 @@ class ModernTrainer(Trainer):
         steps, side, size = self.model.preprocessing, self.scaffold.side, self.input_size()
         crops = random_crops(len(squares), steps.resize)
         x = jitter(crop_inputs(squares, crops, steps, size), steps, recipe.colour_jitter)
-        # Photos hardly vary from green to magenta, so filters can grow large in that direction at
-        # no cost, and the deconvnet then shows it. Noise gives it a cost.
-        x += recipe.noise * torch.randn_like(x[:1])
+        x += recipe.noise * torch.randn_like(x[:1])  # so that speckle in a filter has a cost
+        if recipe.blotches and len(self.history) >= recipe.epochs / 6:
+            x = blotch(x, recipe.blotches)
         if self.teacher:
             shares = send(crops / steps.resize, self.device)
             middle = replace(self.model.architecture, size=size).middle_side()
