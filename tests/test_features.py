@@ -8,7 +8,7 @@ from conftest import bundled
 from PIL import Image
 from torch.testing import assert_close
 
-from helpers import load_image, project
+from helpers import load_image, project, show
 from helpers.cli import main
 from helpers.convnet.layers import stream
 from helpers.convnet.loading import load_snapshots
@@ -129,6 +129,9 @@ def test_correspondence_on_five_dogs_of_any_size(tmp_path, capsys):
     assert list(results) == ["course ZFNet", "an untrained ZFNet"]
     trained, control = (table["nose"]["5"][0] for table in results.values())
     assert 0 < trained < 1 and 0 < control < 1 and trained != control
+    ours, untrained, paper, *_ = show.recorded_deltas(load_record("dogs.json")).rows
+    assert [row[4][:5] for row in (ours, untrained)] == [f"{trained:.3f}", f"{control:.3f}"]
+    assert paper[4] == "0.079 ± 0.017"
     assert main(["probe", "correspondence", "bundled"]) == 1
     assert next(iter(DOGS)) in capsys.readouterr().err
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from helpers.convnet.contrast import contrast_norm
-from helpers.convnet.loading import load_log, load_snapshots
+from helpers.convnet.loading import checkpoint_path, load_log, load_model, load_snapshots
 from helpers.convnet.zfnet import PAPER, ZFNet
 from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import pick_device
@@ -69,6 +69,19 @@ def test_the_shipped_zfnet_knows_a_church(zfnet):
     stems = [f.split("/")[1][:-4] for f, row in credits().items() if row["imagenette_class"]]
     answers = [zfnet.class_names[zfnet(zfnet.preprocess(bundled(s))).argmax()] for s in stems]
     assert answers == ["church"] * 6
+
+
+def test_the_zfnet_of_1000_classes_is_plain_and_the_one_in_its_log():
+    model, log = load_model("zfnet-1k", "cpu"), load_log("zfnet-1k")
+    assert log.weights == {"ZFNet-1k": weights_fingerprint(model)}
+    assert type(model) is ZFNet and model.class_names == imagenet_classes()
+    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+    assert log.results["val"]["top1"] >= 20 and log.results["val"]["top5"] >= 40
+    assert checkpoint_path("zfnet-1k").stat().st_size <= 16e6
+    assert list(load_snapshots("zfnet-1k")) == [1, 5, 20, 40, 64, 88]
+    for stem in ("koala", "giant-panda", "cheetah"):
+        five = model(model.preprocess(bundled(stem)))[0].topk(5).indices
+        assert stem.replace("-", " ") in [model.class_names[n] for n in five]
 
 
 def test_vgg16_has_its_weights_and_names_in_order(vgg):

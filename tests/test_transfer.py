@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC
 from torch.testing import assert_close
 
-from helpers import load_image, load_model, occlusion, project, show
+from helpers import load_image, load_log, load_model, occlusion, project, show
 from helpers.cli import main
 from helpers.convnet.features import Features, extract
 from helpers.convnet.heads import classify, fit_softmax
@@ -132,6 +133,24 @@ def test_the_tables_command(classes):
     assert curve.get_xydata().tolist() == [[1, rows[0]["mean"]], [2, rows[1]["mean"]]]
 
 
+def test_records_of_one_data_set_make_one_table():
+    others, ours = (load_record(f"transfer-caltech101{end}") for end in ("", "-zfnet-1k"))
+    names = ["ZFNet-1k", "course ZFNet"]
+    table = show.per_layer(others, ours, models=names)
+    assert list(table.header[2:]) == [*names, "the paper's"]
+    assert [row[2] for row in table.rows] == [row[2] for row in show.per_layer(ours).rows]
+    assert ours.weights == load_log("zfnet-1k").weights
+    *_, paper = show.transfer_table(part := load_record("transfer-caltech256-part")).rows
+    assert "all 257 classes" in paper[0]
+    for records, models, words in (
+        ((ours, part), (), "one data set"),
+        ((ours, ours), (), "called ZFNet-1k"),
+        ((ours,), names, "no course ZFNet"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            show.transfer_table(*records, models=models)
+
+
 def test_a_class_with_too_few_photos_is_named(classes, capsys):
     next((classes / "fish").iterdir()).unlink()
     assert main(["transfer", str(classes), "--model", "zfnet", "--per-class", "5"]) == 1
@@ -183,3 +202,17 @@ def test_overlap_finds_a_resized_and_darkened_copy(classes):
     assert copy[1:] == ("copy.jpg", "birds/hens.jpg") and copy[0] > 0.99 and new[0] < 0.8
     assert main(["overlap", "other", str(classes), "--out", "pairs.json"]) == 0
     assert sum(load_record("pairs.json").results["histogram"]) == 2
+
+
+def test_a_classifier_from_some_of_the_features_at_hand(zfnet, classes):
+    photos, rows = class_folder(classes), range(1, 18)
+    some = extract(zfnet, photos).subset(rows)
+    for layer in (None, 7):
+        ours, afresh = (
+            fit_classifier(zfnet, given, layer) for given in (some, photos.subset(rows))
+        )
+        assert_close(ours.state_dict(), afresh.state_dict(), atol=0.02, rtol=0)
+    with pytest.raises(ValueError, match="and not 3"):
+        fit_classifier(zfnet, some, 3)
+    with pytest.raises(ValueError, match="not made by"):
+        fit_classifier(zfnet, replace(some, weights="another net's"))

@@ -53,6 +53,8 @@ def test_an_upload_is_kept_listed_everywhere_and_given_to_vgg(zfnet, photos):
     assert other.menu.options[0][0] == "my_photos/bear.jpg" and other.menu.value == photos.paths[3]
     changes(panel, (panel.models, "value", zfnet.name))
     assert "tench" in panel.answer.value
+    changes(panel, (panel.models, "value", "ZFNet-1k"))
+    assert panel.models.model.name == "ZFNet-1k" and "giant panda" in panel.answer.value
 
 
 def test_uploads_never_overwrite_or_escape():

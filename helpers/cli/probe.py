@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--only", nargs="+", metavar="NAME", help="only these photos, named without their suffix")
     add("--classes", nargs="+", help="for `occlusion`: each photo's true class, in --only's order")
     add("--most", type=positive, help="a random sample of this many photos")
-    add("--model", default="zfnet", help="zfnet (default), vgg16, timm/NAME, a checkpoint or a run")
+    add("--model", default="zfnet", help="zfnet (default), zfnet-1k, vgg16, timm/NAME or a path")
     add("--fit", choices=("crop", "squash"), help="how `top` squares (default: the model's way)")
     add("--layers", nargs="+", metavar="NAME", help="for `top`: these, and not layers 1-5")
     add("--fill", help="for `occlusion`: mean (default), blur, or a colour such as black")

@@ -26,12 +26,13 @@ from helpers.datasets.voc import is_voc, voc_split
 from helpers.experiments.transfer import SCRATCH_FOLDS, Cell, paper_cells, table_rows
 
 Rows = list[dict[str, Any]]
+IN_TABLES = ("zfnet", "zfnet-1k", "vgg16", "dinov2", "scratch")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="+", help="folders of classes, or caltech101, caltech256, voc2012, bundled")
-    add("--model", nargs="+", help="vgg16 (default), zfnet, dinov2, scratch or a checkpoint")
+    add("--model", nargs="+", help="vgg16 (default), zfnet, zfnet-1k, dinov2, scratch or a path")
     add("--per-class", nargs="+", type=positive, help="training photos a class (default: 30)")
     add(
         "--layers",
@@ -52,7 +53,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     if not options.model:
-        options.model = ["zfnet", "vgg16", "dinov2", "scratch"] if options.tables else ["vgg16"]
+        options.model = list(IN_TABLES) if options.tables else ["vgg16"]
     if "dinov2" in options.model and not find_spec("transformers"):  # say so before the long wait
         raise ValueError("DINOv2 needs `pip install transformers`. Or name the others in --model.")
     sets = [locate(data) for data in options.data]
@@ -88,7 +89,7 @@ def _check_saving(options: Namespace, folders: list[Path]) -> None:
     if len(folders) > 1 or is_voc(folders[0]) or len(options.model) > 1:
         raise ValueError("--save takes one folder of classes and one model.")
     if options.model[0] in ("scratch", "dinov2"):
-        raise ValueError("--save takes zfnet, vgg16 or a checkpoint as the model.")
+        raise ValueError("--save takes zfnet, zfnet-1k, vgg16 or a checkpoint as the model.")
 
 
 def _say(line: str, options: Namespace) -> None:

@@ -1,7 +1,7 @@
 """A frozen net's activations as features: extracted once, then cached."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -76,6 +76,11 @@ class Features:
     photos: PhotoSet  # those that could be read
     layers: dict[int, Tensor]  # layer number -> N×D, float16, each row of length 1
     weights: str  # the fingerprint of the model that made them
+
+    def subset(self, indices: Iterable[int]) -> "Features":
+        rows = list(indices)
+        layers = {n: values[rows] for n, values in self.layers.items()}
+        return Features(self.photos.subset(rows), layers, self.weights)
 
 
 def usual_layers(model: Classifier) -> list[int]:

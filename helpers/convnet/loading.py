@@ -42,13 +42,13 @@ def _pretrained(model: PathLike) -> Callable[[], Classifier] | None:
 
 def checkpoint_path(model: PathLike) -> Path:
     """The file behind a shipped model's name, a run's folder or a checkpoint's path."""
-    ours = model in ("zfnet", "fcln", "fcln-flickr")
+    ours = model in ("zfnet", "zfnet-1k", "fcln", "fcln-flickr")
     path = shipped("data", "weights", str(model)) if ours else Path(model).expanduser()
     path = path / "model.safetensors" if path.is_dir() else path
     if not path.is_file():
         raise FileNotFoundError(
-            f"There is no model {str(model)!r}. Give 'zfnet', 'vgg16', 'resnet18', 'timm/NAME', "
-            "'fcln', 'fcln-flickr', a checkpoint's path or a finished run's folder."
+            f"There is no model {str(model)!r}. Give 'zfnet-1k', 'zfnet', 'vgg16', 'resnet18', "
+            "'timm/NAME', 'fcln', 'fcln-flickr', a checkpoint's path or a finished run's folder."
         )
     return path
 
@@ -58,7 +58,8 @@ def load_model(
 ) -> Classifier:
     """A model in eval mode, on the best device.
 
-    It is "zfnet", "vgg16", "resnet18", "dinov2", "timm/NAME" or a checkpoint. A module is wrapped.
+    It is "zfnet", "zfnet-1k", "vgg16", "resnet18", "dinov2", "timm/NAME" or a checkpoint.
+    A module is wrapped.
     """
     if isinstance(model, nn.Module):
         return as_classifier(model)

@@ -17,6 +17,7 @@ from helpers.convnet.scoring import predict
 from helpers.convnet.training import Trainer
 from helpers.convnet.wrapping import as_classifier
 from helpers.convnet.zfnet import COURSE
+from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import Precision
 from helpers.core.paths import PathLike
 from helpers.datasets.decoding import decode
@@ -159,11 +160,25 @@ def scratch_settings() -> dict[str, Any]:
 
 @torch.no_grad()
 def fit_classifier(
-    model: Classifier, photos: PhotoSet, layer: int | None = None, precision: Precision = "fastest"
+    model: Classifier,
+    photos: PhotoSet | Features,
+    layer: int | None = None,
+    precision: Precision = "fastest",
 ) -> Classifier:
-    """A model for your own classes: `model`, frozen, with a softmax fitted to all of `photos`."""
+    """A model for your own classes: `model`, frozen, with a softmax fitted to all of `photos`.
+
+    If you have their features from `extract`, give those instead.
+    """
     model = as_classifier(model)
-    features = extract(model, photos, [layer] if layer else [], precision)
+    if isinstance(photos, PhotoSet):
+        features = extract(model, photos, [layer] if layer else [], precision)
+    elif photos.weights != weights_fingerprint(model):
+        raise ValueError(f"These features were not made by {model.name} with its present weights.")
+    elif layer and layer not in photos.layers:
+        raise ValueError(f"These features are of layers {list(photos.layers)}, and not {layer}.")
+    else:
+        features = replace(photos, layers={layer: photos.layers[layer]}) if layer else photos
+    photos = features.photos
     if empty := [c for n, c in enumerate(photos.class_names) if n not in features.photos.labels]:
         raise ValueError(f"No photo can be read in: {', '.join(empty)}.")
     layer = choose_layer(features, range(len(features.photos)))

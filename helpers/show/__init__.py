@@ -22,7 +22,7 @@ from helpers.show.diagrams import (
 )
 from helpers.show.explain import probe_sheet
 from helpers.show.features import fig2, fig4, nearness_curves, top_nine
-from helpers.show.invariances import covered_faces, delta_table, invariance
+from helpers.show.invariances import covered_faces, delta_table, invariance, recorded_deltas
 from helpers.show.network import (
     answers,
     choices,
@@ -81,6 +81,7 @@ __all__ = [
     "per_layer",
     "probe_sheet",
     "projections",
+    "recorded_deltas",
     "seen_by",
     "stretch",
     "strip",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from helpers.convnet.classifier import Classifier
 from helpers.core.progress import progress
+from helpers.core.records import Record
 from helpers.probes.correspondence import Aligned, cover
 from helpers.probes.invariance import SWEEPS, Responder
 from helpers.show.network import choices
@@ -76,3 +77,17 @@ def delta_table(
     ]
     caption = f"Δ ± its spread over pairs of faces. Ours is live, with {model.name}. "
     return Table(header, rows, caption + "The paper's is from its own net and five dogs.")
+
+
+def recorded_deltas(record: Record) -> Table:
+    """What `seetell probe correspondence` wrote: a row for each net and layer, and the paper's."""
+    covered = list(next(iter(record.results.values())))
+    rows = []
+    for n, layer in enumerate(next(iter(record.results.values()))["nose"]):
+        for name, deltas in record.results.items():
+            cells = ("{:.3f} ± {:.3f}".format(*deltas[what][layer]) for what in covered)
+            rows.append((name, layer, *cells))
+        theirs = (PAPER_DELTA.get(what, ("", ""))[n] for what in covered)
+        rows.append(("the paper's net and dogs", ("5", "7")[n], *theirs))
+    caption = f"Δ ± its spread over pairs of five dogs. {record.provenance()}."
+    return Table(("net", "layer", *covered), rows, caption)

@@ -9,7 +9,7 @@ from torch import Tensor
 from helpers.core.records import Record
 from helpers.show.page import COLOURS, MARKERS, Picture, Table, style
 
-# The paper's scores, by the number of classes in the full set. They go beside no other set.
+# The paper's scores, by the number of classes in the full set.
 PAPER_TABLES: dict[int, dict[str, dict[int, str]]] = {
     102: {
         "from scratch": {15: "22.8 ± 1.5", 30: "46.5 ± 1.7"},
@@ -28,50 +28,70 @@ PAPER_TABLE_6 = {
 Row = dict[str, Any]
 
 
-def _paper_key(record: Record) -> int | None:
+def _rows(records: Sequence[Record], models: Sequence[str]) -> list[Row]:
+    """Of records with one protocol: every row, or those of `models` in that order."""
+    protocols = {
+        (r.data["name"], r.settings["classes"], r.settings["test_per_class"]) for r in records
+    }
+    if len(protocols) != 1:
+        raise ValueError("Give one record, or several of one data set and one --test-per-class.")
+    rows = [row for record in records for row in record.results["rows"]]
+    names = [name for record in records for name in {r["model"] for r in record.results["rows"]}]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"Two of these records have a model called {twice[0]}.")
+    if missing := [name for name in models if name not in names]:
+        raise ValueError(f"There is no {missing[0]} here, only {', '.join(sorted(names))}.")
+    return [row for name in models for row in rows if row["model"] == name] or rows
+
+
+def _paper_key(record: Record) -> int:
     is_caltech = "caltech" in record.data["name"].lower()
-    return record.settings["classes"] if is_caltech else None
+    return record.settings["classes"] if is_caltech else 0
 
 
-def _top_rows(record: Record) -> dict[str, dict[int, Row]]:
+def _top_rows(rows: Sequence[Row]) -> dict[str, dict[int, Row]]:
     """Model -> photos a class -> the softmax on its top layer, or on a layer that it chose."""
     found: dict[str, dict[int, Row]] = {}
-    for row in record.results["rows"]:
+    for row in rows:
         if row["classifier"] == "softmax" and row["layer"] not in range(1, 7):
             name = row["model"] + ", layer chosen" * (row["layer"] == "chosen")
             found.setdefault(name, {})[row["per_class"]] = row
-    return {name: dict(sorted(rows.items())) for name, rows in found.items()}
+    return {name: dict(sorted(by_size.items())) for name, by_size in found.items()}
 
 
 def _cell(row: Row | None) -> str:
     return f"{row['mean']:.1f} ± {row['std']:.1f}" if row else ""
 
 
-def _caption(record: Record) -> str:
-    return f"Recorded on {record.source()}, {record.settings['classes']} classes."
+def _caption(records: Sequence[Record]) -> str:
+    sources = " and ".join(dict.fromkeys(record.source() for record in records))
+    return f"Recorded on {sources}, {records[0].settings['classes']} classes."
 
 
-def transfer_table(record: Record) -> Table:
-    """Table 3 or 4."""
-    found = _top_rows(record)
+def transfer_table(*records: Record, models: Sequence[str] = ()) -> Table:
+    """Table 3 or 4, of every model in the records or of those named."""
+    found, key, remark = _top_rows(_rows(records, models)), _paper_key(records[0]), ""
     sizes = sorted({size for rows in found.values() for size in rows if size >= 15})
     rows = [
         [model, len(next(iter(by_size.values()))["folds"]), *(_cell(by_size.get(n)) for n in sizes)]
         for model, by_size in found.items()
     ]
-    for name, scores in PAPER_TABLES.get(_paper_key(record) or 0, {}).items():
-        rows.append([f"the paper's, {name}", "", *(scores.get(n, "") for n in sizes)])
+    if key not in (0, 257) and "256" in records[0].data["name"]:
+        key, remark = 257, ", on all 257 classes"
+    for name, scores in PAPER_TABLES.get(key, {}).items():
+        rows.append([f"the paper's, {name}{remark}", "", *(scores.get(n, "") for n in sizes)])
     header = ("model", "folds", *(f"{n} a class" for n in sizes))
-    return Table(header, rows, f"Mean per-class accuracy (%) ± deviation. {_caption(record)}")
+    return Table(header, rows, f"Mean per-class accuracy (%) ± deviation. {_caption(records)}")
 
 
-def per_layer(record: Record) -> Table:
+def per_layer(*records: Record, models: Sequence[str] = ()) -> Table:
     """Table 6."""
-    size = max(row["per_class"] for row in record.results["rows"])
-    rows = [row for row in record.results["rows"] if row["per_class"] == size]
+    rows = _rows(records, models)
+    size = max(row["per_class"] for row in rows)
+    rows = [row for row in rows if row["per_class"] == size]
     found = {(row["model"], row["classifier"], row["layer"]): row for row in rows}
     models = list(dict.fromkeys(row["model"] for row in rows if row["classifier"] == "svm"))
-    paper = PAPER_TABLE_6.get(_paper_key(record) or 0)
+    paper = PAPER_TABLE_6.get(_paper_key(records[0]))
     lines = [
         [
             head,
@@ -83,20 +103,27 @@ def per_layer(record: Record) -> Table:
     ]
     header = ["classifier", "layer", *models] + ["the paper's"] * bool(paper)
     return Table(
-        header, lines, f"Mean per-class accuracy (%) at {size} a class. {_caption(record)}"
+        header, lines, f"Mean per-class accuracy (%) at {size} a class. {_caption(records)}"
     )
 
 
-def learning_curve(record: Record) -> Picture:
+def learning_curve(*records: Record, models: Sequence[str] = ()) -> Picture:
     """Accuracy against the number of training photos, as in Fig. 7."""
-    caption = f"An analogue of Fig. 7; bars are deviations over folds. {_caption(record)}"
+    found = _top_rows(_rows(records, models))
+    for name in [name for name in found if f"{name}, layer chosen" in found]:
+        if len(found[f"{name}, layer chosen"]) == 1:  # a lone point beside its model's curve
+            del found[f"{name}, layer chosen"]
+    caption = f"An analogue of Fig. 7; bars are deviations over folds. {_caption(records)}"
     figure = Picture(caption, 8, 3.8)
     axes = figure.subplots()
-    for n, (model, rows) in enumerate(_top_rows(record).items()):
+    for n, (model, rows) in enumerate(found.items()):
         means, spreads = ([row[key] for row in rows.values()] for key in ("mean", "std"))
         axes.errorbar(
             list(rows), means, spreads, color=COLOURS[n % 8], marker=MARKERS[n % 8], label=model
         )
+    if paper := PAPER_TABLES.get(_paper_key(records[0]), {}).get("pretrained"):
+        means = [float(score.split()[0]) for score in paper.values()]
+        axes.plot(list(paper), means, "k*--", markersize=11, zorder=3, label="the paper's")
     axes.set(ylim=(0, 101), xlim=(0, None))
     figure.legend(frameon=False, loc="outside right upper")
     style(axes, "training photos a class", "mean per-class accuracy (%)")

@@ -183,8 +183,10 @@ def _sorted_by_window(
 
 def _batches(grid: Tensor, numbers: int, at_once: int, on_cpu: bool) -> Iterator[list[Tensor]]:
     """Blocks of the grid, in lists of at most `at_once` squares."""
-    room = 12_000_000 if on_cpu else 200_000_000  # a CPU's cache, or a GPU's appetite
-    most = min(at_once // torch.get_num_threads(), 169) if on_cpu else at_once  # a block a core
+    room, most = 200_000_000, at_once  # a GPU's appetite
+    if on_cpu:  # each core takes a block, and they share a cache
+        cores = torch.get_num_threads()
+        room, most = 12_000_000 // cores, min(at_once // cores, 169)
     side = max(1, math.isqrt(min(most, room // numbers)))
     blocks: list[Tensor] = []
     for band in grid.tensor_split(math.ceil(grid.shape[0] / side)):

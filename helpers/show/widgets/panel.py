@@ -22,6 +22,7 @@ from helpers.show.widgets.still import display_with_still
 
 Drafts = Generator[str, None, str]  # yields the HTML of each draft, and returns the answer's
 T = TypeVar("T")
+OFFERED = {"ZFNet-1k": "zfnet-1k", "VGG-16": "vgg16"}  # in every menu of models
 QUICK = 0.1  # seconds of work, before which it is not worth asking the browser for newer moves
 
 
@@ -151,24 +152,24 @@ def slider(name: str, value: float, low: float, high: float, step: float = 1) ->
 
 
 @cache
-def _vgg16() -> Classifier:
-    return load_model("vgg16")
+def _offered(name: str) -> Classifier:
+    return load_model(OFFERED[name])
 
 
 class ModelPicker(ui.Dropdown):
-    """The given models, and VGG-16, which is loaded only if it is chosen."""
+    """The given models, and the two that know 1,000 classes, which load only when chosen."""
 
     def __init__(self, *models: Classifier) -> None:
         self.models = {model.name: model for model in models}
         self.announce: Callable[[str], object] = print
-        super().__init__(options=list(self.models | {"VGG-16": None}), description="model")
+        super().__init__(options=list(self.models | OFFERED), description="model")
 
     @property
     def model(self) -> Classifier:
         if self.value not in self.models:
-            if not local_weights("vgg16"):
+            if self.value == "VGG-16" and not local_weights("vgg16"):
                 self.announce("Downloading VGG-16 (553 MB). This happens once.")
-            self.models[self.value] = _vgg16()
+            self.models[self.value] = _offered(self.value)
         return self.models[self.value]
 
 

@@ -92,7 +92,7 @@ class PhotoPicker(ui.Box):
 class PhotoPanel(Panel):
     """A panel about one photo and one model.
 
-    A learner's own photo goes to VGG-16, which knows 1,000 classes, until they pick a model.
+    A learner's own photo goes to VGG-16, the most accurate, until they pick a model.
     """
 
     def subject(self, photos: PhotoSet, start: Path | None, *models: Classifier) -> list[Any]:
