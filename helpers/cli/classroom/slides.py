@@ -126,7 +126,7 @@ def _cuts(blank: np.ndarray) -> list[int]:
     cuts = {0, len(blank)}
     for aim in np.linspace(0, len(blank), ceil(len(blank) / ROOM) + 1)[1:-1]:
         if near := [(end - top, top + end) for top, end in bands if abs(top - aim) < 0.4 * ROOM]:
-            cuts.add(max(near)[1] // 2)
+            cuts.add(int(max(near)[1]) // 2)
     return sorted(cuts) if len(cuts) > 2 else []
 
 
