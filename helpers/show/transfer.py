@@ -34,7 +34,7 @@ def _rows(records: Sequence[Record], models: Sequence[str]) -> list[Row]:
         (r.data["name"], r.settings["classes"], r.settings["test_per_class"]) for r in records
     }
     if len(protocols) != 1:
-        raise ValueError("Give one record, or several of one data set and one --test-per-class.")
+        raise ValueError("These records are not of one data set and one --test-per-class.")
     rows = [row for record in records for row in record.results["rows"]]
     names = [name for record in records for name in {r["model"] for r in record.results["rows"]}]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -68,15 +68,16 @@ def _caption(records: Sequence[Record]) -> str:
     return f"Recorded on {sources}, {records[0].settings['classes']} classes."
 
 
-def transfer_table(*records: Record, models: Sequence[str] = ()) -> Table:
+def transfer_table(record: Record, *more: Record, models: Sequence[str] = ()) -> Table:
     """Table 3 or 4, of every model in the records or of those named."""
-    found, key, remark = _top_rows(_rows(records, models)), _paper_key(records[0]), ""
+    records = (record, *more)
+    found, key, remark = _top_rows(_rows(records, models)), _paper_key(record), ""
     sizes = sorted({size for rows in found.values() for size in rows if size >= 15})
     rows = [
         [model, len(next(iter(by_size.values()))["folds"]), *(_cell(by_size.get(n)) for n in sizes)]
         for model, by_size in found.items()
     ]
-    if key not in (0, 257) and "256" in records[0].data["name"]:
+    if key not in (0, 257) and "256" in record.data["name"]:
         key, remark = 257, ", on all 257 classes"
     for name, scores in PAPER_TABLES.get(key, {}).items():
         rows.append([f"the paper's, {name}{remark}", "", *(scores.get(n, "") for n in sizes)])
@@ -84,14 +85,15 @@ def transfer_table(*records: Record, models: Sequence[str] = ()) -> Table:
     return Table(header, rows, f"Mean per-class accuracy (%) ± deviation. {_caption(records)}")
 
 
-def per_layer(*records: Record, models: Sequence[str] = ()) -> Table:
+def per_layer(record: Record, *more: Record, models: Sequence[str] = ()) -> Table:
     """Table 6."""
+    records = (record, *more)
     rows = _rows(records, models)
     size = max(row["per_class"] for row in rows)
     rows = [row for row in rows if row["per_class"] == size]
     found = {(row["model"], row["classifier"], row["layer"]): row for row in rows}
     models = list(dict.fromkeys(row["model"] for row in rows if row["classifier"] == "svm"))
-    paper = PAPER_TABLE_6.get(_paper_key(records[0]))
+    paper = PAPER_TABLE_6.get(_paper_key(record))
     lines = [
         [
             head,
@@ -107,12 +109,10 @@ def per_layer(*records: Record, models: Sequence[str] = ()) -> Table:
     )
 
 
-def learning_curve(*records: Record, models: Sequence[str] = ()) -> Picture:
+def learning_curve(record: Record, *more: Record, models: Sequence[str] = ()) -> Picture:
     """Accuracy against the number of training photos, as in Fig. 7."""
+    records = (record, *more)
     found = _top_rows(_rows(records, models))
-    for name in [name for name in found if f"{name}, layer chosen" in found]:
-        if len(found[f"{name}, layer chosen"]) == 1:  # a lone point beside its model's curve
-            del found[f"{name}, layer chosen"]
     caption = f"An analogue of Fig. 7; bars are deviations over folds. {_caption(records)}"
     figure = Picture(caption, 8, 3.8)
     axes = figure.subplots()
@@ -121,9 +121,10 @@ def learning_curve(*records: Record, models: Sequence[str] = ()) -> Picture:
         axes.errorbar(
             list(rows), means, spreads, color=COLOURS[n % 8], marker=MARKERS[n % 8], label=model
         )
-    if paper := PAPER_TABLES.get(_paper_key(records[0]), {}).get("pretrained"):
+    if paper := PAPER_TABLES.get(_paper_key(record), {}).get("pretrained"):
         means = [float(score.split()[0]) for score in paper.values()]
-        axes.plot(list(paper), means, "k*--", markersize=11, zorder=3, label="the paper's")
+        # Hollow stars, as one of our points may lie behind.
+        axes.plot(list(paper), means, "k*--", markersize=17, fillstyle="none", label="the paper's")
     axes.set(ylim=(0, 101), xlim=(0, None))
     figure.legend(frameon=False, loc="outside right upper")
     style(axes, "training photos a class", "mean per-class accuracy (%)")
