@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from helpers import activations
 from helpers.convnet.contrast import ContrastNorm
-from helpers.convnet.fast import winograd
+from helpers.convnet.fast import sparse, winograd
 from helpers.convnet.fast.cores import on_each_core
 from helpers.convnet.fast.training import Faster, quick
 from helpers.convnet.layers import run_layer
@@ -39,6 +39,15 @@ def test_windows(shape, channels):
     assert winograd._kept
 
 
+@pytest.mark.parametrize("shape", [(90, 1, 8), (20, 6, 6), (12, 7, 10), (6, 11, 11)])
+@torch.no_grad()
+def test_windows_under_a_stride(shape):
+    conv, cells = nn.Conv2d(48, 130, 5, stride=2), torch.randn(*shape, 48)
+    expected = torch.conv2d(cells.permute(0, 3, 1, 2), conv.weight, stride=2, padding=4)
+    assert_close(full_convolution(conv, cells), expected.permute(0, 2, 3, 1), atol=1e-4, rtol=0)
+    assert winograd._kept
+
+
 @pytest.mark.parametrize("channels", [64, 256])
 @pytest.mark.parametrize("shape", [(1, 14, 14), (37, 13, 11), (2, 95, 121), (1, 1, 900)])
 def test_whole_maps(shape, channels):
@@ -59,6 +68,16 @@ def test_packed_filters_on_wider_cpus(monkeypatch):
 def test_dense_layers(shape):
     dense, x = nn.Linear(70, 30), torch.randn(shape)
     assert_close(run_layer(dense, x), dense(x))
+
+
+@pytest.mark.parametrize("density", [0, 0.1, 0.9])
+@torch.no_grad()
+def test_dense_layers_on_inputs_that_are_mostly_zero(three_cores, density):
+    dense, x = nn.Linear(7500, 350), torch.randn(2, 70, 7500)
+    x *= torch.rand_like(x) < density
+    x[0, 0] = x[1, 69] = x[0, 5] = 0
+    assert sparse.pays(x.flatten(0, 1)) == (density < 0.5)
+    assert_close(run_layer(dense, x), dense(x), atol=1e-4, rtol=0)
 
 
 @pytest.fixture

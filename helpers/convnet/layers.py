@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.convnet.contrast import contrast_norm
+from helpers.convnet.fast import sparse
 from helpers.convnet.fast.winograd import convolution, is_narrow
 from helpers.convnet.hooks import OUTPUT, hooked
 from helpers.core.device import device_of, evaluating, mps_contiguous, suits_onednn
@@ -69,10 +70,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = x.shape[:-1].numel()
     if rows <= 8 or not suits_onednn(x):
         return F.linear(x, weight, bias)
-    if rows > 100 and is_narrow():  # a block of units for each core, so that none waits for another
-        blocks = weight.unflatten(0, (gcd(len(weight), torch.get_num_threads()), -1)).mT
-        sums = torch.bmm(x.reshape(rows, -1).expand(len(blocks), -1, -1), blocks)
-        sums = sums.transpose(0, 1).reshape(*x.shape[:-1], -1)
+    if rows > 100 and is_narrow():
+        if sparse.pays(flat := x.reshape(rows, -1)):
+            sums = sparse.product(flat, weight)
+        else:  # a block of units for each core, so that none waits for another
+            blocks = weight.unflatten(0, (gcd(len(weight), torch.get_num_threads()), -1)).mT
+            sums = torch.bmm(flat.expand(len(blocks), -1, -1), blocks).transpose(0, 1)
+        sums = sums.reshape(*x.shape[:-1], -1)
         return sums if bias is None else sums.add_(bias)
     # PyTorch gives float32 products to MKL, which is slower on few rows, or on AMD's AVX-512.
     return F.linear(x.to_mkldnn(), weight, bias).to_dense()

@@ -24,6 +24,7 @@ T = TypeVar("T")
 AVX2 = {  # each library reads its own, once, so they bind only in a new process
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
+    "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
 # How far an answer of length 1 may be from the peer's. The compiled peer is in bfloat16 itself.

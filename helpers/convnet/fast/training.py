@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from helpers.convnet.contrast import ContrastNorm, gains
-from helpers.convnet.fast.winograd import Filters, best_run, small_maps, transformed
+from helpers.convnet.fast.winograd import Filters, best_run, phases, small_maps, transformed
 from helpers.convnet.layers import is_customised
 from helpers.core.device import working_dtype
 
@@ -50,22 +50,16 @@ class _Contrast(torch.autograd.Function):
         return None, direct.addcmul_(x, F.conv2d((direct * x).div_(energy), band))
 
 
-def _phases(maps: Tensor, side: int) -> Tensor:
-    """N×C×H×W -> N×side×side×4C, with zeros beyond the edge: a stride of 2 becomes one of 1."""
-    grown = F.pad(maps.permute(0, 2, 3, 1), (0, 0, *[0, 2 * side - maps.shape[3]] * 2))
-    return grown.unflatten(2, (side, 2)).unflatten(1, (side, 2)).transpose(2, 3).flatten(3)
-
-
 def _convolution(conv: Any) -> Any:
     """The layer as a function, by Winograd's method if it is, or can be made, a deep 3×3 one."""
     shape = conv.kernel_size[0], conv.stride[0], conv.padding[0]
     if shape not in ((3, 1, 1), (5, 2, 0)) or conv.in_channels * conv.stride[0] ** 2 < 128:
         return conv
     strided, filters = shape[1] == 2, dict[int, Filters]()
-    weight = _phases(conv.weight, 3).permute(0, 3, 1, 2) if strided else conv.weight
+    weight = phases(conv.weight) if strided else conv.weight
 
     def convolve(x: Tensor) -> Tensor:
-        x = _phases(x, (x.shape[2] + 1) // 2) if strided else x.permute(0, 2, 3, 1)
+        x = (phases(x) if strided else x).permute(0, 2, 3, 1)
         if (run := best_run(x)) not in filters:
             filters[run] = transformed(weight, run)
         sums = small_maps(x, filters[run], shape[2])

@@ -113,6 +113,14 @@ def large_maps(x: Tensor, filters: Filters, bias: Tensor) -> Tensor:
     return out[:, :height, :width]
 
 
+def phases(maps: Tensor) -> Tensor:
+    """N×C×H×W -> N×4C×⌈H/2⌉×⌈W/2⌉. Done to its input and its filters, this makes a 5×5
+    convolution of stride 2 a 3×3 one of stride 1."""
+    even = F.pad(maps.permute(0, 2, 3, 1), (0, 0, 0, maps.shape[3] % 2, 0, maps.shape[2] % 2))
+    cells = even.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).transpose(2, 3).flatten(3)
+    return cells.permute(0, 3, 1, 2)
+
+
 def best_run(x: Tensor, runs: tuple[int, ...] = (3, 4, 5, 6)) -> int:
     """The one with the fewest products on N×H×W×C. Fetching the filters costs as 30 tiles do."""
     count, height, width, _ = x.shape
@@ -125,13 +133,15 @@ def is_narrow() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
-def pays(conv: nn.Conv2d, x: Tensor) -> bool:
-    """Whether this is the faster way for an input with no gradient, wherever its channels are."""
+def pays(conv: nn.Conv2d, x: Tensor, stride: Literal[1, 2] = 1) -> bool:
+    """Whether this is the faster way for an input with no gradient, wherever its channels are.
+    With a `stride` of 2, the question is about its `phases`."""
     if not (suits_onednn(x) and torch.backends.mkl.is_available()):
         return False
-    plain = (*conv.kernel_size, *conv.stride, *conv.dilation, conv.groups) == (3, 3, *[1] * 5)
-    deep = min(conv.in_channels, 2 * conv.out_channels) >= (64 if is_narrow() else DEEP)
-    return plain and deep and x.numel() >= 150 * conv.in_channels
+    side, channels = 2 * stride + 1, stride**2 * conv.in_channels
+    shape = *conv.kernel_size, *conv.stride, *conv.dilation, conv.groups
+    deep = min(channels, 2 * conv.out_channels) >= (64 if is_narrow() else DEEP)
+    return shape == (side, side, stride, stride, 1, 1, 1) and deep and x.numel() >= 150 * channels
 
 
 def prepared(weight: Tensor, run: int) -> Filters:

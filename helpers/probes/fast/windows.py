@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.convnet.fast.winograd import best_run, pays, prepared, small_maps
+from helpers.convnet.fast.winograd import best_run, pays, phases, prepared, small_maps
 from helpers.convnet.layers import run_layer
 from helpers.core.device import send
 from helpers.probes.fields import Reach
@@ -162,6 +162,9 @@ def full_convolution(conv: nn.Conv2d, windows: Tensor) -> Tensor:
     """A layer's filters on windows with zeros all round, and no bias: P×h×w×C -> P×h′×w′×K."""
     if pays(conv, windows):
         return small_maps(windows, prepared(conv.weight, best_run(windows)), 2)
+    if pays(conv, windows, stride=2):
+        cells = phases(windows.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return small_maps(cells, prepared(phases(conv.weight), best_run(cells)), 2)
     shape = zip(conv.dilation, conv.kernel_size, conv.stride, strict=True)
     padding = [math.ceil(d * (k - 1) / s) * s for d, k, s in shape]
     x, rest = windows.permute(0, 3, 1, 2), (conv.stride, padding, conv.dilation, conv.groups)
