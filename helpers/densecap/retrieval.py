@@ -3,9 +3,9 @@
 Which region would most likely have been described so?
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from helpers.datasets.images import BadPhotoError, load_image
 from helpers.datasets.words import SMALL_WORDS, Vocabulary, plain
 from helpers.densecap.boxes import nesting
 from helpers.densecap.fcln import FCLN, Found
-from helpers.densecap.language import LanguageModel
+from helpers.densecap.language import LanguageModel, State
 
 REGIONS, REGION_NMS = 30, 0.5  # kept for each photo; a looser NMS keeps a shirt beside its wearer
 MOST_QUERY_WORDS = 30
@@ -88,15 +88,27 @@ class RegionIndex:
         self.owner = torch.arange(len(regions)).repeat_interleave(counts).to(device)
         self.boxes, logits, codes = (torch.cat(part) for part in zip(*regions, strict=True))
         self.prior = torch.nn.functional.logsigmoid(logits).to(device)
-        states: list[Any] = [language.begin(some.to(device).float()) for some in codes.split(2048)]
-        self.states = states[0]._make(torch.cat(part) for part in zip(*states, strict=True))
-        # The softmax's denominator for the first word is the same for every query.
-        self.first_total = torch.cat([language.logits(s).logsumexp(1) for s in states])
+        parts = (language.begin(some.to(device).float()) for some in codes.split(2048))
+        self.states, self.first_total = self._ready(parts)
         self.fresh = 0  # how many photos had to be looked at
         self.alike: Callable[[PhotoSet], RegionIndex] | None = None  # indexes others the same way
 
     def __repr__(self) -> str:
         return f"{len(self.boxes):,} regions in {self.photos}"
+
+    def _ready(self, parts: Iterable[State]) -> tuple[State, Tensor]:
+        """All the regions' states, and the log of the softmax's denominator for the next word,
+        which is the same whatever that word is."""
+        states: list[Any] = list(parts)
+        totals = torch.cat([self.language.logits(some).logsumexp(1) for some in states])
+        return states[0]._make(torch.cat(part) for part in zip(*states, strict=True)), totals
+
+    @cached_property
+    def _after_a(self) -> tuple[State, Tensor]:
+        """Most queries begin with "a", which rules out no region. So that step is made once."""
+        word = self.owner.new_tensor([self.vocabulary.numbers["a"]])
+        parts = torch.arange(len(self.owner), device=word.device).split(2048)
+        return self._ready(self.language.advance(word, self.states.take(rows)) for rows in parts)
 
     @torch.no_grad()
     def region_scores(self, phrase: str, top: int | None = None, ended: bool = True) -> Tensor:
@@ -107,11 +119,15 @@ class RegionIndex:
         """
         language, words = self.language, self.vocabulary.encode(phrase)
         words = words if ended else words[:-1]
-        starts = self.prior + language.logit(self.states, words[0]) - self.first_total
+        states = self.states
+        starts = self.prior + language.logit(states, words[0]) - self.first_total
+        if len(words) > 1 and words[0] == self.vocabulary.numbers.get("a"):
+            (states, total), words = self._after_a, words[1:]
+            starts = starts + language.logit(states, words[0]) - total
         scores = torch.full_like(starts, -torch.inf)
         for rows in starts.argsort(descending=True).split(1024):
             floor = self._by_photo(scores).topk(top).values[-1] if top else -torch.inf
-            totals, state = starts[rows], self.states.take(rows)
+            totals, state = starts[rows], states.take(rows)
             for said, word in zip(words, words[1:], strict=False):
                 if top:
                     alive = totals >= floor
