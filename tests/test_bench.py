@@ -10,9 +10,12 @@ from test_slow_widgets import Counter
 
 from helpers.cli import bench, main
 from helpers.cli.bench import jobs, processes, sizes, timing, widgets
+from helpers.cli.bench.training import multiplied
 from helpers.core.device import has_bfloat16
 from helpers.core.paths import lesson_paths
 from helpers.core.records import load_record
+from helpers.datasets.bundled import bundled_photos
+from helpers.datasets.contents import originals
 
 needs_avx2 = pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="no AVX2")
 
@@ -100,3 +103,9 @@ def test_a_lesson_has_an_empty_cache_and_its_kernels_memory_counts(monkeypatch, 
     assert (row["megabytes"] >= 1000 or os.name == "nt") and not Path("left").exists()
     with pytest.raises(ChildProcessError, match="ZeroDivisionError"):
         lesson("1 / 0")
+
+
+def test_a_larger_epoch_has_no_copies_for_the_trainer_to_leave_out(tmp_path):
+    few = bundled_photos().sample(12)
+    many = multiplied(few, 3, tmp_path / "photos")
+    assert len(set(originals(many.paths))) == 36

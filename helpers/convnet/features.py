@@ -75,7 +75,7 @@ def with_new_head(
 class Features:
     photos: PhotoSet  # those that could be read
     layers: dict[int, Tensor]  # layer number -> N×D, float16, each row of length 1
-    weights: str  # the fingerprint of the model that made them
+    weights: str  # the quick fingerprint of the model that made them
 
     def subset(self, indices: Iterable[int]) -> "Features":
         rows = list(indices)
@@ -99,7 +99,7 @@ def extract(
     layers = list(layers) or usual_layers(model)
     if unknown := [n for n in layers if n not in model.ends]:
         raise ValueError(f"{model.name} has layers {list(model.ends)}, and no layer {unknown[0]}.")
-    weights = weights_fingerprint(model)
+    weights = weights_fingerprint(model, quick=True)
     key = [model.identity(weights), photos.version(), precision_name(precision, device_of(model))]
     stored = {n: found[0] for n in layers if (found := recall("features", [key, n]))}
     if missing := [n for n in layers if n not in stored]:

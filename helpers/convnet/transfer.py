@@ -172,7 +172,7 @@ def fit_classifier(
     model = as_classifier(model)
     if isinstance(photos, PhotoSet):
         features = extract(model, photos, [layer] if layer else [], precision)
-    elif photos.weights != weights_fingerprint(model):
+    elif photos.weights != weights_fingerprint(model, quick=True):
         raise ValueError(f"These features were not made by {model.name} with its present weights.")
     elif layer and layer not in photos.layers:
         raise ValueError(f"These features are of layers {list(photos.layers)}, and not {layer}.")

@@ -9,6 +9,7 @@ from helpers.convnet.heads import STRENGTHS, Head
 from helpers.convnet.loading import load_model
 from helpers.convnet.transfer import Protocol, Score, from_scratch, scratch_settings, transfer
 from helpers.core.caches import recall, remember
+from helpers.core.checkpoints import weights_fingerprint
 from helpers.core.device import Precision, pick_device, precision_name
 from helpers.datasets.folders import PhotoSet
 
@@ -58,7 +59,7 @@ def table_rows(
         usual = usual_layers(net)
         needed = {n for cell in cells for n in cell.candidates(usual)}
         features = extract(net, photos, sorted(needed), precision)
-        name, weights = net.name, features.weights
+        name, weights = net.name, weights_fingerprint(net)
         key += [net.identity(weights), STRENGTHS]
     for cell in cells:
         this = replace(protocol, per_class=cell.per_class)

@@ -1,7 +1,11 @@
 """Training the full ZFNet, beside plain and compiled PyTorch."""
 
+import os
+import tempfile
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,17 +26,31 @@ from helpers.convnet.training import Trainer, renormalise
 from helpers.convnet.zfnet import PAPER, ZFNet
 from helpers.core.device import has_bfloat16, pick_device
 from helpers.datasets.bundled import bundled_photos
+from helpers.datasets.folders import PhotoSet, photo_folder
 
 RECIPE = replace(PAPER_RECIPE, held_out=0, schedule="cosine")
+
+
+def multiplied(photos: PhotoSet, times: int, folder: Path) -> PhotoSet:
+    """Copies that differ in a last byte, since a trainer leaves out exact ones."""
+    if times == 1:
+        return photos
+    for path, n in product(photos.paths, range(times)):
+        copy = folder / path.parent.name / f"{n}-{path.name}"
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(path.read_bytes() + bytes([n]))
+    return photo_folder(folder)
 
 
 def train_epoch(side: Side) -> Timing:
     """From JPEG files at the paper's batch size, from the second epoch on."""
     photos, device = bundled_photos(), pick_device()
     if not side.peer:
-        photos = some_photos(len(photos) * side.times)
-        trainer = Trainer(photos, PAPER, RECIPE, precision=side.precision)
-        return replace(ours(side, trainer.run_epoch, len(photos)), answer=None)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            os.environ["SEETELL_CACHE"] = str(Path(scratch, "cache"))
+            photos = multiplied(photos, side.times, Path(scratch, "photos"))
+            trainer = Trainer(photos, PAPER, RECIPE, precision=side.precision)
+            return replace(ours(side, trainer.run_epoch, len(trainer.labels)), answer=None)
     from torchvision import datasets, transforms
 
     steps = [transforms.Resize(256), transforms.RandomCrop(224), transforms.RandomHorizontalFlip()]
