@@ -109,3 +109,4 @@ def test_a_larger_epoch_has_no_copies_for_the_trainer_to_leave_out(tmp_path):
     few = bundled_photos().sample(12)
     many = multiplied(few, 3, tmp_path / "photos")
     assert len(set(originals(many.paths))) == 36
+    assert set(many.class_names) == {path.parent.name for path in few.paths}

@@ -26,7 +26,7 @@ from helpers.convnet.training import Trainer, renormalise
 from helpers.convnet.zfnet import PAPER, ZFNet
 from helpers.core.device import has_bfloat16, pick_device
 from helpers.datasets.bundled import bundled_photos
-from helpers.datasets.folders import PhotoSet, photo_folder
+from helpers.datasets.folders import PhotoSet, class_folder
 
 RECIPE = replace(PAPER_RECIPE, held_out=0, schedule="cosine")
 
@@ -39,7 +39,7 @@ def multiplied(photos: PhotoSet, times: int, folder: Path) -> PhotoSet:
         copy = folder / path.parent.name / f"{n}-{path.name}"
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(path.read_bytes() + bytes([n]))
-    return photo_folder(folder)
+    return class_folder(folder)
 
 
 def train_epoch(side: Side) -> Timing:
