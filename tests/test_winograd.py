@@ -14,7 +14,8 @@ from helpers import activations
 from helpers.convnet.contrast import ContrastNorm
 from helpers.convnet.fast import sparse, winograd
 from helpers.convnet.fast.cores import on_each_core
-from helpers.convnet.fast.training import Faster, quick
+from helpers.convnet.fast.gradients import Contrast, PooledConvolution, Winograd
+from helpers.convnet.fast.training import Faster
 from helpers.convnet.layers import run_layer
 from helpers.convnet.zfnet import ALEXNET, COURSE, ZFNet, initialise
 from helpers.probes.fast.windows import full_convolution
@@ -138,7 +139,37 @@ def test_the_training_pass_has_the_plain_ones_gradients(architecture):
 @pytest.mark.parametrize("size, beta", [(5, 0.75), (4, 0.6)])
 def test_contrast_normalisations_own_gradient(size, beta):
     x = torch.randn(2, 7, 3, 3, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(quick(ContrastNorm(size, 1.5, beta, 2)), x)
+    assert torch.autograd.gradcheck(Contrast.apply, (ContrastNorm(size, 1.5, beta, 2), x))
+
+
+def assert_same_gradients(ours, theirs, inputs):
+    signal = torch.randn_like(theirs)
+    found, expected = ([y, *torch.autograd.grad(y, inputs, signal)] for y in (ours, theirs))
+    for a, b in zip(found, expected, strict=True):
+        assert_close(a, b, atol=2e-4 * b.abs().max().item(), rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1), (5, 2, 0)])
+@pytest.mark.parametrize("count, side", [(1, 5), (3, 13), (23, 24), (7, 55)])
+def test_winograds_own_gradient(shape, count, side):
+    conv, x = nn.Conv2d(6, 5, *shape), torch.randn(count, 6, side, side, requires_grad=True)
+    weight = winograd.phases(conv.weight) if shape[1] == 2 else conv.weight
+    ours = Winograd.apply(conv, weight, conv.bias, x)
+    assert_same_gradients(ours, conv(x), [x, conv.weight, conv.bias])
+
+
+@pytest.mark.parametrize("shape", [(7, 2, 1), (11, 4, 2)])
+@pytest.mark.parametrize("count, side", [(1, 31), (4, 64)])
+def test_layer_ones_own_gradient(shape, count, side):
+    conv, pool = nn.Conv2d(3, 10, *shape), nn.MaxPool2d(3, 2, ceil_mode=True)
+    x = torch.randn(count, 3, side, side)
+    ours = PooledConvolution.apply(conv, pool, conv.weight, conv.bias, x)
+    assert_same_gradients(ours, pool(conv(x)), [conv.weight, conv.bias])
+
+
+def test_the_training_pass_gives_photos_their_gradient_if_they_ask():
+    model, x = ZFNet(COURSE, 7, dropout=0), torch.randn(2, 3, 224, 224, requires_grad=True)
+    assert_same_gradients(Faster(model)(x), model(x), [x])
 
 
 def test_the_training_pass_keeps_hooks_and_modes():

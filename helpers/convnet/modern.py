@@ -86,15 +86,17 @@ class Scaffold(nn.Module):
     def forward(self, x: Tensor) -> list[Tensor]:
         """The logits; then, with a teacher, guesses at its middle map and its last one's mean."""
         layers = dict(self.model.named_children())
+        few = 8 if x.is_cpu else len(x)  # at a time through layer 1, to stay in a CPU's cache
         if suits(self.model, x):
-            layers = {name: quick(layer) for name, layer in layers.items()}
+            layers, few = quick(layers), PHOTOS
         for name, norm in self.norms.items():
             n = name[-1]
             if n == "5":
                 fourth = x
             # The pool goes first, as the rest then has a quarter of the work.
-            pool, few = layers.get(f"pool{n}", nn.Identity()), n == "1" and x.is_cpu
-            x = torch.cat([pool(layers[name](some)) for some in x.split(PHOTOS if few else len(x))])
+            pool = layers.get(f"pool{n}", nn.Identity())
+            pieces = x.split(few if n == "1" else len(x))
+            x = torch.cat([pool(layers[name](some)) for some in pieces])
             x = norm(x).relu_()
             for after in (f"norm{n}", f"drop{n}"):
                 x = layers[after](x) if after in layers else x

@@ -177,9 +177,10 @@ def keep_freed_memory() -> None:
     every 4 kB of every feature map.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, most_mappings = -1, -2, -4  # option numbers from malloc.h
+        trim_threshold, top_pad, most_mappings, most_arenas = -1, -2, -4, -8  # from malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(most_mappings, 0)
+        libc.mallopt(most_arenas, 1)  # what one thread frees, the next can use
         libc.mallopt(top_pad, 1 << 26)  # a whole heap, so that other threads keep theirs too
         libc.mallopt(trim_threshold, (1 << 31) - 1)
 

@@ -12,7 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.core.device import Precision, computing_in, pick_device, prefetch, seeded
+from helpers.core.device import (
+    Precision,
+    computing_in,
+    keep_freed_memory,
+    pick_device,
+    prefetch,
+    seeded,
+)
 from helpers.core.distributed import all_reduce_mean, rank_and_world_size, shard
 
 Line = dict[str, Any]  # what one epoch adds to the history
@@ -28,6 +35,7 @@ class BaseTrainer(ABC):
     epoch_size: int  # the number of the others
 
     def __init__(self, recipe: Any, seed: int, precision: Precision, device: str | None) -> None:
+        keep_freed_memory()  # before any thread decodes a photo
         self.recipe, self.seed, self.precision = recipe, seed, precision
         self.device = pick_device(device)
         self.history: list[Line] = []
@@ -110,7 +118,8 @@ class BaseTrainer(ABC):
 
         means, seconds = all_reduce_mean(totals) / self.epoch_size, time.perf_counter() - started
         # Stop a run that has blown up, before it is saved over a good state.
-        if not all(values.isfinite().all() for values in (means, *self.ddp.parameters())):
+        # One NaN or infinity spoils a sum, which makes no copy of the weights.
+        if not all(values.sum().isfinite() for values in (means, *self.ddp.parameters())):
             raise FloatingPointError(
                 f"The loss became NaN or infinite in epoch {epoch + 1}. Lower the learning rate."
             )

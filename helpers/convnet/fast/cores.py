@@ -1,6 +1,8 @@
 """A core for each piece of work. PyTorch shares out each operation, which suits only large ones."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -32,6 +34,15 @@ def _workers(count: int, process: int) -> ThreadPoolExecutor:
     return pool
 
 
+def _rest() -> None:
+    """Stop PyTorch's own threads from spinning, as they do for milliseconds after an operation,
+    on the cores that the workers need. The next operation starts them again."""
+    if sys.platform == "linux" and (
+        pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    ):
+        pause(1)  # OpenMP's number for a soft pause
+
+
 def shares(count: int, most: int) -> list[slice]:
     """`range(count)` in even parts of at most that size; if it can, as many for each core."""
     parts, cores = ceil(count / max(most, 1)), torch.get_num_threads()
@@ -51,6 +62,7 @@ def on_each_core(work: Callable[[T], R], pieces: Sequence[T], like: Tensor) -> l
         or not (suits_onednn(like) and torch.backends.openmp.is_available())
     ):
         return list(map(work, pieces))
+    _rest()
     # Each thread has modes of its own.
     mode = torch.inference_mode() if torch.is_inference_mode_enabled() else torch.no_grad()
     return list(_workers(cores, os.getpid()).map(mode(work), pieces))

@@ -1,86 +1,56 @@
 """A ZFNet's training pass for a CPU in float32: the same gradients, in less time and memory."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from helpers.convnet.contrast import ContrastNorm, gains
-from helpers.convnet.fast.winograd import Filters, best_run, phases, small_maps, transformed
+from helpers.convnet.contrast import ContrastNorm
+from helpers.convnet.fast.gradients import Contrast, PooledConvolution, Winograd
+from helpers.convnet.fast.winograd import phases
 from helpers.convnet.layers import is_customised
 from helpers.core.device import working_dtype
 
-PHOTOS = 8  # at a time through layer 1, whose maps take 5 MB a photo, and four times that above
-
-
-class _Pool(torch.autograd.Function):
-    """A max pool that remembers its switches, and lets go of its input."""
-
-    @staticmethod
-    def forward(ctx: Any, pool: Any, x: Tensor) -> Tensor:
-        ctx.shape = [[n, n] for n in (pool.kernel_size, pool.stride, pool.padding, pool.dilation)]
-        ctx.shape.append(pool.ceil_mode)
-        pooled, switches = torch.ops.aten.max_pool2d_with_indices(x, *ctx.shape)
-        ctx.save_for_backward(switches)
-        ctx.blank = partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype)
-        return pooled
-
-    @staticmethod
-    def backward(ctx: Any, signal: Tensor) -> Any:  # type: ignore[override]
-        unpool = torch.ops.aten.max_pool2d_with_indices_backward
-        return None, unpool(signal, ctx.blank(), *ctx.shape, *ctx.saved_tensors)
-
-
-class _Contrast(torch.autograd.Function):
-    """Contrast normalisation, with the chain rule done by hand: autograd's keeps five more maps."""
-
-    @staticmethod
-    def forward(ctx: Any, norm: Any, x: Tensor) -> Tensor:
-        gain, energy, band = gains(x, norm)
-        ctx.save_for_backward(x, gain, energy, -2 * norm.beta * band.transpose(0, 1))
-        return x * gain
-
-    @staticmethod
-    def backward(ctx: Any, signal: Tensor) -> Any:  # type: ignore[override]
-        x, gain, energy, band = ctx.saved_tensors
-        direct = gain * signal
-        return None, direct.addcmul_(x, F.conv2d((direct * x).div_(energy), band))
-
-
-def _convolution(conv: Any) -> Any:
-    """The layer as a function, by Winograd's method if it is, or can be made, a deep 3×3 one."""
-    shape = conv.kernel_size[0], conv.stride[0], conv.padding[0]
-    if shape not in ((3, 1, 1), (5, 2, 0)) or conv.in_channels * conv.stride[0] ** 2 < 128:
-        return conv
-    strided, filters = shape[1] == 2, dict[int, Filters]()
-    weight = phases(conv.weight) if strided else conv.weight
-
-    def convolve(x: Tensor) -> Tensor:
-        x = (phases(x) if strided else x).permute(0, 2, 3, 1)
-        if (run := best_run(x)) not in filters:
-            filters[run] = transformed(weight, run)
-        sums = small_maps(x, filters[run], shape[2])
-        return (sums.contiguous() + conv.bias).permute(0, 3, 1, 2)
-
-    return convolve
+PHOTOS = 32  # at a time through layer 1, whose maps are the largest by far
 
 
 def suits(model: nn.Module, x: Tensor) -> bool:
     """Whether `quick` may stand in for the model's layers on this batch."""
     plain = x.is_cpu and x.dtype == working_dtype(x.device) == torch.float32
     plain = plain and x.shape[2] == x.shape[3] and torch.backends.mkl.is_available()
-    return plain and not any(map(is_customised, model.modules()))
+    return plain and not x.requires_grad and not any(map(is_customised, model.modules()))
 
 
-def quick(layer: nn.Module) -> Any:
-    """The layer as a function, for one step of training."""
-    if isinstance(layer, nn.Conv2d):
-        return _convolution(layer)
-    lean: Any = {nn.MaxPool2d: _Pool, ContrastNorm: _Contrast}.get(type(layer))
-    return partial(lean.apply, layer) if lean else layer
+def _is_deep(conv: nn.Conv2d) -> bool:
+    """Whether it is, or its `phases` are, a 3×3 layer on enough maps for Winograd's method."""
+    shape = conv.kernel_size[0], conv.stride[0], conv.padding[0]
+    return shape in ((3, 1, 1), (5, 2, 0)) and conv.in_channels * conv.stride[0] ** 2 >= 128
+
+
+def quick(layers: dict[str, Any]) -> dict[str, Any]:
+    """The layers as functions, for one step of training. Layer 1's convolution also pools."""
+    steps = dict(layers)
+    for name, layer in layers.items():
+        if name == "conv1":
+            steps[name] = partial(
+                PooledConvolution.apply, layer, steps["pool1"], *layer.parameters()
+            )
+            steps["pool1"] = nn.Identity()
+        elif isinstance(layer, nn.Conv2d) and _is_deep(layer):
+            weight = phases(layer.weight) if layer.stride[0] == 2 else layer.weight
+            steps[name] = partial(Winograd.apply, layer, weight, layer.bias)
+        elif isinstance(layer, ContrastNorm):
+            steps[name] = partial(Contrast.apply, layer)
+    return steps
+
+
+def _through(x: Tensor, steps: Iterable[Any]) -> Tensor:
+    for step in steps:
+        x = step(x)
+    return x
 
 
 class Faster(nn.Sequential):
@@ -99,19 +69,9 @@ class Faster(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         if list(self) != list(self.model) or not suits(self.model, x):
             return self.model(x)
-        steps = [quick(layer) for layer in self]
-        names = list(self._modules)
-        for n in (n for n, name in enumerate(names) if name.startswith("pool")):
-            steps[n - 1], steps[n] = steps[n], steps[n - 1]  # a quarter of the ReLU's work
-        second, dense = names.index("conv2"), names.index("flatten")
-
-        def through(x: Tensor, steps: list[Any]) -> Tensor:
-            for step in steps:
-                x = step(x)
-            return x
-
-        def maps(x: Tensor) -> Tensor:
-            first = torch.cat([through(few, steps[:second]) for few in x.split(PHOTOS)])
-            return through(first, steps[second:dense])
-
-        return through(torch.cat([maps(some) for some in x.split(4 * PHOTOS)]), steps[dense:])
+        steps = quick(self._modules)
+        for n in "25":  # pooling first leaves a quarter of the ReLU's work
+            steps[f"relu{n}"], steps[f"pool{n}"] = steps[f"pool{n}"], steps[f"relu{n}"]
+        first = [steps.pop(name) for name in ("conv1", "relu1", "pool1", "norm1")]
+        x = torch.cat([_through(few, first) for few in x.split(PHOTOS)])
+        return _through(x, steps.values())

@@ -5,6 +5,7 @@ Convolving is multiplying polynomials. A run of 4 cells and a row of 3 weights h
 axes it is 36 in place of 144. The result differs from `conv2d`'s only by rounding.
 """
 
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import product
 from math import ceil
@@ -38,7 +39,7 @@ def _values_at_points(coefficients: int, points: int) -> Tensor:
 
 @cache
 @torch.inference_mode(False)
-def _there_and_back(side: int, run: int, padding: int) -> Matrices:
+def there_and_back(side: int, run: int, padding: int) -> Matrices:
     """From `side` cells to each run's values, and from those values to the outputs."""
     runs, points = ceil(side / run), run + 2
     there, back = torch.zeros(points, runs, runs * run), torch.zeros(runs * run + 2, points, runs)
@@ -48,11 +49,16 @@ def _there_and_back(side: int, run: int, padding: int) -> Matrices:
     return there[..., :side].flatten(0, 1), back[2 - padding : side + padding].flatten(1)
 
 
-def transformed(weight: Tensor, run: int) -> Filters:
-    """K×C×3×3 -> their values at `run` + 2 points each way."""
+def filter_matrix(run: int) -> Tensor:
+    """points²×9: from a filter to its values at `run` + 2 points each way."""
     at = _values_at_points(3, run + 2).float().flip(1)  # PyTorch's filters run backwards
-    pairs = torch.kron(at, at) @ weight.permute(2, 3, 0, 1).reshape(9, -1)
-    return list(pairs.view(len(at), len(at), len(weight), -1).mT)
+    return torch.kron(at, at)
+
+
+def transformed(weight: Tensor, run: int) -> Filters:
+    """K×C×3×3 -> their values."""
+    pairs = filter_matrix(run) @ weight.permute(2, 3, 0, 1).reshape(9, -1)
+    return list(pairs.view(run + 2, run + 2, len(weight), -1).mT)
 
 
 def _multiply(values: Tensor, filters: Any) -> Tensor:
@@ -73,17 +79,26 @@ def _overlapping(cells: Tensor, points: int) -> Tensor:
     return cells.unfold(1, points, points - 2).mT.flatten(0, 1)
 
 
+def to_values(x: Tensor, down: Tensor, across: Tensor, points: int) -> Iterator[Tensor]:
+    """N×h×w×C -> points×P×C, for one point down at a time, so that it stays in the cache."""
+    _, height, width, channels = x.shape
+    cells = x.permute(2, 1, 0, 3).reshape(width, height, -1)
+    rows = _each(down, cells).view(width, points, -1).unbind(1)
+    return ((across @ row).view(points, -1, channels) for row in rows)
+
+
+def from_values(rows: Iterable[Tensor], down: Tensor, across: Tensor, count: int) -> Tensor:
+    """The way back: points×P×K for each point down -> N×h′×w′×K."""
+    values = torch.stack([across @ row.view(across.shape[1], -1) for row in rows], 1)
+    cells = _each(down, values.view(len(across), down.shape[1], -1))
+    return cells.unflatten(2, (count, -1)).permute(2, 1, 0, 3)
+
+
 def small_maps(x: Tensor, filters: Filters, padding: int) -> Tensor:
     """Each map at once, which suits sides up to 30 or so: N×h×w×C -> N×h′×w′×K, with no bias."""
-    (count, height, width, channels), points, rows = x.shape, len(filters), []
-    down, across = (_there_and_back(side, points - 2, padding) for side in (height, width))
-    cells = x.permute(2, 1, 0, 3).reshape(width, height, -1)
-    values = _each(down[0], cells).view(width, points, -1)
-    for row, matrices in zip(values.unbind(1), filters, strict=True):
-        products = _multiply((across[0] @ row).view(points, -1, channels), matrices)
-        rows.append(across[1] @ products.view(len(across[0]), -1))
-    values = torch.stack(rows, 1).view(len(across[1]), len(down[0]), -1)
-    return _each(down[1], values).unflatten(2, (count, -1)).permute(2, 1, 0, 3)
+    down, across = (there_and_back(side, len(filters) - 2, padding) for side in x.shape[1:3])
+    values = to_values(x, down[0], across[0], len(filters))
+    return from_values(map(_multiply, values, filters), down[1], across[1], len(x))
 
 
 def large_maps(x: Tensor, filters: Filters, bias: Tensor) -> Tensor:
@@ -91,7 +106,7 @@ def large_maps(x: Tensor, filters: Filters, bias: Tensor) -> Tensor:
     (count, height, width, channels), points = x.shape, len(filters)
     rows, columns = ceil(height / (run := points - 2)), ceil(width / run)
     # Tiles that overlap in the input, and not in the output, take the same matrices transposed.
-    transposed = _there_and_back(run, run, 2)
+    transposed = there_and_back(run, run, 2)
     there, back = transposed[1].T.flip(1), transposed[0].T.flip(0)
     out = x.new_empty(count, rows * run, columns * run, len(bias))
 
