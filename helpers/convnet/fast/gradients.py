@@ -17,13 +17,13 @@ from helpers.convnet.contrast import gains
 from helpers.convnet.fast import winograd
 from helpers.convnet.fast.cores import on_each_core, shares
 
-CELLS = 600_000  # to normalise at a time, so that they stay in the cache
+CELLS = 600_000  # of maps at a time, so that they stay in the cache
 TILES = 256  # to convolve at a time: more are no faster, and every core needs room for its own
 
 
 def _pieces(batch: Tensor, most: int) -> list[slice]:
-    """Of at most that many photos, or fewer if a core would be left idle."""
-    return shares(len(batch), min(most, ceil(len(batch) / torch.get_num_threads())))
+    """Of at most that many photos, or down to a quarter of that to keep every core busy."""
+    return shares(len(batch), min(most, max(most // 4, ceil(len(batch) / torch.get_num_threads()))))
 
 
 class PooledConvolution(Function):
@@ -33,12 +33,14 @@ class PooledConvolution(Function):
     def forward(ctx: Any, conv: Any, pool: Any, weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
         shape = pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode
 
-        def up(photo: int) -> tuple[Tensor, Tensor]:
-            pooled, switches = F.max_pool2d_with_indices(conv(x[photo : photo + 1]), *shape)
-            return pooled, switches[0].int().transpose(0, 1).contiguous()  # h×K×w
+        def up(some: slice) -> tuple[Tensor, Tensor]:
+            pooled, switches = F.max_pool2d_with_indices(maps := conv(x[some]), *shape)
+            switches += maps[0, 0].numel() * torch.arange(len(maps)).view(-1, 1, 1, 1)
+            return pooled, switches.int().transpose(1, 2).contiguous()  # n×h×K×w
 
-        pooled, switches = zip(*on_each_core(up, range(len(x)), x), strict=True)
-        ctx.conv = conv
+        cells = conv.out_channels * x[0, 0].numel() // conv.stride[0] ** 2
+        ctx.conv, ctx.pieces = conv, _pieces(x, CELLS // cells)
+        pooled, switches = zip(*on_each_core(up, ctx.pieces, x), strict=True)
         ctx.save_for_backward(x, *switches)
         return torch.cat(pooled)
 
@@ -48,20 +50,21 @@ class PooledConvolution(Function):
         (x, *switches), conv = ctx.saved_tensors, ctx.conv
         side, stride = conv.kernel_size[0], conv.stride[0]
 
-        def down(photo: int) -> Tensor:
-            cells = F.pad(x[photo].permute(1, 2, 0), (0, 0, *conv.padding, *conv.padding))
-            patches = cells.unfold(0, side, stride).unfold(1, side, stride).movedim(2, 4)
+        def down(n: int) -> Tensor:
+            some = ctx.pieces[n]
+            cells = F.pad(x[some].permute(0, 2, 3, 1), (0, 0, *conv.padding, *conv.padding))
+            patches = cells.unfold(1, side, stride).unfold(2, side, stride).movedim(3, 5)
             # One sum for each row and filter, so that a row's patches are fetched once.
             sums = F.embedding_bag(
-                switches[photo].flatten(0, 1),
-                patches.flatten(2).flatten(0, 1),
+                switches[n].flatten(0, 2),
+                patches.flatten(3).flatten(0, 2),
                 mode="sum",
-                per_sample_weights=signal[photo].transpose(0, 1).flatten(0, 1),
+                per_sample_weights=signal[some].transpose(1, 2).flatten(0, 2),
             )
-            return sums.view(-1, conv.out_channels, *patches.shape[2:]).sum(0)
+            return sums.view(-1, conv.out_channels, *patches.shape[3:]).sum(0)
 
-        weight = reduce(Tensor.add_, on_each_core(down, range(len(x)), x)).permute(0, 3, 1, 2)
-        return None, None, weight, signal.sum((0, 2, 3)), None
+        weight = reduce(Tensor.add_, on_each_core(down, range(len(switches)), x))
+        return None, None, weight.permute(0, 3, 1, 2), signal.sum((0, 2, 3)), None
 
 
 class Contrast(Function):
