@@ -172,6 +172,16 @@ def test_the_training_pass_gives_photos_their_gradient_if_they_ask():
     assert_same_gradients(Faster(model)(x), model(x), [x])
 
 
+def test_the_training_pass_in_bfloat16_has_the_plain_ones_gradients():
+    initialise(model := ZFNet(replace(COURSE, size=64), 7, dropout=0), "he")
+    x, weights = torch.randn(35, 3, 64, 64), list(model.parameters())
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = [net(x).float().logsumexp(1).sum() for net in (Faster(model), model)]
+    found = [torch.autograd.grad(loss, weights, retain_graph=True) for loss in losses]
+    for ours, theirs in zip(*found, strict=True):
+        assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
 def test_the_training_pass_keeps_hooks_and_modes():
     faster, seen = Faster(model := ZFNet(COURSE, 7)), []
     model.conv3.register_forward_hook(lambda _, __, maps: seen.append(len(maps)))

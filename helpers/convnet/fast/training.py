@@ -1,4 +1,4 @@
-"""A ZFNet's training pass for a CPU in float32: the same gradients, in less time and memory."""
+"""A ZFNet's training pass for a CPU: the same gradients, in less time and memory."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -35,10 +35,8 @@ def quick(layers: dict[str, Any]) -> dict[str, Any]:
     steps = dict(layers)
     for name, layer in layers.items():
         if name == "conv1":
-            steps[name] = partial(
-                PooledConvolution.apply, layer, steps["pool1"], *layer.parameters()
-            )
-            steps["pool1"] = nn.Identity()
+            pool, steps["pool1"] = steps["pool1"], nn.Identity()
+            steps[name] = partial(PooledConvolution.apply, layer, pool, layer.weight, layer.bias)
         elif isinstance(layer, nn.Conv2d) and _is_deep(layer):
             weight = phases(layer.weight) if layer.stride[0] == 2 else layer.weight
             steps[name] = partial(Winograd.apply, layer, weight, layer.bias)
@@ -67,10 +65,11 @@ class Faster(nn.Sequential):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        if list(self) != list(self.model) or not suits(self.model, x):
+        changed = list(self) != list(self.model) or any(map(is_customised, self.model.modules()))
+        if changed or not x.is_cpu:
             return self.model(x)
-        steps = quick(self._modules)
-        for n in "25":  # pooling first leaves a quarter of the ReLU's work
+        steps = quick(self._modules) if suits(self.model, x) else dict(self.named_children())
+        for n in "125":  # pooling first leaves a quarter of the ReLU's work
             steps[f"relu{n}"], steps[f"pool{n}"] = steps[f"pool{n}"], steps[f"relu{n}"]
         first = [steps.pop(name) for name in ("conv1", "relu1", "pool1", "norm1")]
         x = torch.cat([_through(few, first) for few in x.split(PHOTOS)])
