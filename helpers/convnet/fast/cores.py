@@ -34,13 +34,11 @@ def _workers(count: int, process: int) -> ThreadPoolExecutor:
     return pool
 
 
-def _rest() -> None:
-    """Stop PyTorch's own threads from spinning, as they do for milliseconds after an operation,
-    on the cores that the workers need. The next operation starts them again."""
-    if sys.platform == "linux" and (
-        pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
-    ):
-        pause(1)  # OpenMP's number for a soft pause
+@cache
+def _openmp_pause() -> Callable[[int], int] | None:
+    """What stops PyTorch's own threads, until its next operation starts them again."""
+    process = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return getattr(process, "omp_pause_resource_all", None)
 
 
 def shares(count: int, most: int) -> list[slice]:
@@ -62,7 +60,9 @@ def on_each_core(work: Callable[[T], R], pieces: Sequence[T], like: Tensor) -> l
         or not (suits_onednn(like) and torch.backends.openmp.is_available())
     ):
         return list(map(work, pieces))
-    _rest()
+    # After an operation those threads spin for milliseconds, on the cores that the workers need.
+    if pause := _openmp_pause():
+        pause(1)  # OpenMP's number for a soft pause
     # Each thread has modes of its own.
     mode = torch.inference_mode() if torch.is_inference_mode_enabled() else torch.no_grad()
     return list(_workers(cores, os.getpid()).map(mode(work), pieces))
